@@ -1,0 +1,81 @@
+"""Models and examples as plain arrays: what crosses every seam."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+Weights = dict[str, np.ndarray]
+
+
+class Examples(NamedTuple):
+    """Normalised inputs (float32; images are N×C×32×32) and their labels (int64)."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+def is_float(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f"
+
+
+def float_names(weights: Weights) -> list[str]:
+    return [name for name, array in weights.items() if is_float(array)]
+
+
+def conform(weights: Weights, template: Weights) -> Weights:
+    """Cast to the model's own types. Frameworks return counters as floats, 0.9999… for 1, so round."""
+    conformed = {}
+    with np.errstate(all="ignore"):
+        for name, like in template.items():
+            array = np.asarray(weights[name])
+            if is_float(array) and not is_float(like):
+                array = np.rint(array)
+            conformed[name] = np.asarray(array, like.dtype)
+    return conformed
+
+
+def layout_problem(weights: Weights, template: Weights) -> tuple[str, str] | None:
+    """The first tensor whose name or shape is not the model's, and what is wrong with it."""
+    for name, like in template.items():
+        if name not in weights:
+            return name, f"{name} is missing"
+        if weights[name].shape != like.shape:
+            return name, f"{name} has shape {weights[name].shape}, not {like.shape}"
+    extra = next((name for name in weights if name not in template), None)
+    return None if extra is None else (extra, f"{extra} is no tensor of the model")
+
+
+def digest(weights: Weights) -> str:
+    hasher = hashlib.blake2b(digest_size=8)
+    for name in sorted(weights):
+        hasher.update(name.encode())
+        hasher.update(np.ascontiguousarray(weights[name]).data)
+    return hasher.hexdigest()
+
+
+def flatten(weights: Weights, names: Iterable[str]) -> np.ndarray:
+    return np.concatenate([np.ravel(weights[name]) for name in names], dtype=np.float64)
+
+
+def update_norm(trained: Weights, received: Weights, names: Iterable[str]) -> float:
+    steps = (np.subtract(trained[name], received[name], dtype=np.float64).ravel() for name in names)
+    return math.sqrt(sum(float(step @ step) for step in steps))
+
+
+def map_floats(weights: Weights, change: Callable[[str, np.ndarray], np.ndarray]) -> Weights:
+    """Change the floating-point tensors, keeping their types; integer buffers pass through."""
+    return {
+        name: np.asarray(change(name, array), array.dtype) if is_float(array) else array
+        for name, array in weights.items()
+    }
+
+
+def scale_update(trained: Weights, received: Weights, factor: float) -> Weights:
+    return map_floats(trained, lambda name, array: received[name] + factor * (array - received[name]))
+
+
+def add_noise(weights: Weights, sigma: float, rng: "np.random.Generator") -> Weights:
+    return map_floats(weights, lambda _, array: array + rng.normal(0, sigma, array.shape))

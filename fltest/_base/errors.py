@@ -1,0 +1,22 @@
+"""Errors whose message is meant for the user, with no traceback."""
+
+
+class FLTestError(Exception):
+    """Something that the user can mend."""
+
+
+class ConfigError(FLTestError):
+    """A config that cannot run. `problems` holds one line for each thing to mend."""
+
+    def __init__(self, source: object, *problems: str) -> None:
+        super().__init__(source, *problems)
+        self.source = str(source)
+        self.problems = list(problems)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{self.source}: {problem}" for problem in self.problems)
+
+
+def describe_os_error(error: OSError) -> str:
+    place = f"cannot use {error.filename}: " if error.filename else "cannot write: "
+    return place + (error.strerror or str(error))

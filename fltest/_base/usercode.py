@@ -1,0 +1,107 @@
+"""A user's `file.py:name` or `package.module:name`: found and hashed without running it, or loaded."""
+
+import ast
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import re
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from fltest._base.errors import FLTestError
+from fltest._base.model import CODE_REFERENCE
+from fltest._base.seeds import stable_hash
+
+
+def is_reference(text: str) -> bool:
+    return re.match(CODE_REFERENCE, text) is not None
+
+
+def locate(reference: str, base_dir: str) -> Path:
+    place = reference.rpartition(":")[0]
+    if not place.endswith(".py"):
+        file = _find_module(place, Path(base_dir), installed=True)
+        if file is None:
+            raise FLTestError(f"no module '{place}' is installed or lies beside the config")
+        return file
+    file = Path(base_dir, place)
+    if not file.is_file():
+        raise FLTestError(f"{place} does not exist (paths are relative to the config)")
+    return file
+
+
+def _find_module(dotted: str, folder: Path, *, installed: bool) -> Path | None:
+    """Walks the packages by hand, because `find_spec` would run their `__init__`."""
+    top, *rest = dotted.split(".")
+    found = importlib.machinery.PathFinder.find_spec(top, [str(folder)])
+    if installed and top and (found is None or found.origin is None):
+        found = importlib.util.find_spec(top) or found
+    for part in rest:
+        places = list(found.submodule_search_locations or []) if found else []
+        found = importlib.machinery.PathFinder.find_spec(part, places)
+    return Path(found.origin) if found and found.origin and found.origin.endswith(".py") else None
+
+
+def _parse(file: Path) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes(), str(file))
+    except SyntaxError as error:
+        raise FLTestError(f"{file.name}, line {error.lineno}: {error.msg}") from None
+
+
+def _imported_files(file: Path, folder: Path) -> list[Path]:
+    found = []
+    for node in ast.walk(_parse(file)):
+        if isinstance(node, ast.Import):
+            found += [_find_module(alias.name, folder, installed=False) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            start = file.parents[node.level - 1] if node.level else folder
+            names = [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
+            found += [_find_module(name, start, installed=False) for name in [node.module or "", *names]]
+    return [path for path in found if path]
+
+
+def source_digest(reference: str, base_dir: str) -> str:
+    """Covers the file and every file beside it that it imports, directly or not."""
+    first = locate(reference, base_dir)
+    folder = first.parent if ".py:" in reference else Path(base_dir)
+    files = [first]
+    for file in files:
+        files += [path for path in dict.fromkeys(_imported_files(file, folder)) if path not in files]
+    return stable_hash([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
+
+
+def load(reference: str, base_dir: str) -> Any:
+    place, _, name = reference.rpartition(":")
+    file = locate(reference, base_dir)
+    folder = str(file.parent) if place.endswith(".py") else base_dir
+    if folder not in sys.path:
+        sys.path.append(folder)
+    module = _import_file(file) if place.endswith(".py") else importlib.import_module(place)
+    if not hasattr(module, name):
+        raise FLTestError(f"{place} defines no '{name}'")
+    return getattr(module, name)
+
+
+def _import_file(file: Path) -> Any:
+    # A name of its own, so that a user's `models.py` or `random.py` collides with nothing.
+    name = f"fltest_user_{stable_hash(str(file))}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        # Cached bytecode is keyed on size and whole seconds, so it can outlive a quick edit.
+        exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
+    return sys.modules[name]
+
+
+def describe(error: BaseException, files: list[Path]) -> str:
+    """One line for an exception, naming the innermost line in or beside the user's `files`."""
+    text = str(error) if isinstance(error, FLTestError) else f"{type(error).__name__}: {error}"
+    folders = {file.parent for file in files}
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if Path(frame.filename).parent in folders]
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}: {text}" if own else text

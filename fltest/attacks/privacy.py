@@ -1,0 +1,49 @@
+"""Attacks that only watch. They need a model, so `fltest.training` carries them out."""
+
+from typing import Annotated
+
+import numpy as np
+
+from fltest._base.model import Count, Natural, OneOf, Positive
+from fltest._base.seam import Params, Setting
+
+
+class PrivacyAttack(Params):
+    target_client: Natural = 0
+
+    def clash(self, setting: Setting) -> str | None:
+        if self.target_client >= setting.num_clients:
+            return f"target_client {self.target_client} is beyond num_clients (clients count from 0)"
+        return None
+
+
+class GradientInversion(PrivacyAttack):
+    """Rebuilds a client's images from its gradient (Zhu et al. 2019)."""
+
+    target_round: Count = 1
+    num_images: Count = 1
+    iters: Count = 300
+    lr: Positive = 1.0
+    source: Annotated[str, OneOf("source", ["gradient", "shared_update"])] = "gradient"
+
+    def clash(self, setting: Setting) -> str | None:
+        if not setting.has_images:
+            return "it needs a dataset of images"
+        if self.target_round > setting.num_rounds:
+            return "target_round exceeds num_rounds"
+        return super().clash(setting)
+
+
+class MembershipInference(PrivacyAttack):
+    """Tells a client's examples from unseen ones by their loss (Yeom et al. 2018)."""
+
+    max_samples: Count = 512
+
+    def score(self, member_losses: np.ndarray, other_losses: np.ndarray) -> dict[str, float]:
+        others = np.sort(other_losses)
+        not_above = np.searchsorted(others, member_losses, "right")
+        below = np.searchsorted(others, member_losses, "left")
+        gap = float(other_losses.mean() - member_losses.mean())
+        # The chance that a member has the lower loss, ties counting half.
+        auc = float(1 - np.mean(not_above + below) / (2 * len(others)))
+        return {"membership_inference_auc": auc if np.isfinite(gap) else np.nan, "membership_loss_gap": gap}

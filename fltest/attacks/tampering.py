@@ -1,0 +1,40 @@
+"""Attacks on the model that a client sends: u is what it trained, g what it received."""
+
+from fltest._base.arrays import Weights, add_noise, scale_update
+from fltest._base.model import Count, Natural, NonNegative
+from fltest._base.seam import Params, Setting, Turn
+
+
+class Gaussian(Params):
+    """u + noise."""
+
+    sigma: NonNegative = 0.1
+    seed: Natural = 0
+
+    def update(self, trained: Weights, received: Weights, turn: Turn) -> Weights:
+        return add_noise(trained, self.sigma, turn.rng)
+
+
+class SignFlip(Params):
+    """g − scale·(u − g)."""
+
+    scale: NonNegative = 1.0
+
+    def update(self, trained: Weights, received: Weights, turn: Turn) -> Weights:
+        return scale_update(trained, received, -self.scale)
+
+
+class ModelReplacement(Params):
+    """g + scale·(u − g), in `target_round` or in every round; scale defaults to clients ÷ attackers."""
+
+    scale: NonNegative | None = None
+    target_round: Count | None = None
+
+    def clash(self, setting: Setting) -> str | None:
+        return "target_round exceeds num_rounds" if (self.target_round or 0) > setting.num_rounds else None
+
+    def update(self, trained: Weights, received: Weights, turn: Turn) -> Weights:
+        if self.target_round not in (None, turn.round):
+            return trained
+        scale = turn.num_clients / turn.num_attackers if self.scale is None else self.scale
+        return scale_update(trained, received, scale)

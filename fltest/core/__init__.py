@@ -1,0 +1,1 @@
+"""Configs, specs and stored records. Nothing here imports torch or a framework."""

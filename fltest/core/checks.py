@@ -1,0 +1,127 @@
+"""The `testing:` and `fuzz:` blocks of a config."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fltest._base.model import CODE_REFERENCE, Count, Model, Natural, NonNegative, OneOf
+from fltest.core.backends import ALIASES, BACKENDS
+from fltest.core.choices import as_list
+from fltest.strategies import STRATEGIES
+
+METRICS = (
+    "accuracy",
+    "loss",
+    "gm_weight_sum",
+    "per_client_acc_mean",
+    "per_client_acc_min",
+    "attack_success_rate",
+    "reconstruction_mse",
+    "reconstruction_psnr",
+    "label_recovery",
+    "membership_inference_auc",
+    "membership_loss_gap",
+)
+# Each relation's default parameter, and the way that its metric must not move against.
+RELATIONS = {
+    "clients_scale": ("num_clients", "non_decreasing"),
+    "rounds_monotonic": ("num_rounds", "non_decreasing"),
+    "attack_strength": (None, "non_increasing"),
+    "dp_noise": ("defense.sigma", "non_increasing"),
+    "has_effect": (None, None),
+}
+_DIRECTIONS = {
+    **dict.fromkeys(["increase", "increasing", "rise", "up"], "non_decreasing"),
+    **dict.fromkeys(["decrease", "decreasing", "fall", "down"], "non_increasing"),
+}
+
+Metric = Annotated[str, OneOf("metric", METRICS)]
+Framework = Annotated[str, OneOf("framework", BACKENDS, ALIASES, or_path=CODE_REFERENCE)]
+
+
+class Block(Model):
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_key(cls, data: Any) -> Any:
+        return {} if data is None else data
+
+
+class Determinism(Block):
+    enabled: bool = True
+    metric: Metric = "accuracy"
+    tolerance: NonNegative = 1e-4
+
+
+class Differential(Block):
+    enabled: bool = True
+    mode: Annotated[str, OneOf("mode", ["cross_framework", "determinism"])] = "cross_framework"
+    metric: Metric = "accuracy"
+    tolerance: NonNegative | None = None
+
+    @property
+    def limit(self) -> float:
+        if self.tolerance is not None:
+            return self.tolerance
+        return Determinism().tolerance if self.mode == "determinism" else 0.05
+
+
+class AuditSwitch(Block):
+    enabled: bool = True
+
+
+class Relation(Model):
+    relation: Annotated[str, OneOf("relation", RELATIONS)]
+    parameter: str | None = None
+    values: Annotated[list[Any], Field(min_length=2)]
+    metric: Metric = "accuracy"
+    tolerance: NonNegative = 0.05
+    expect: Annotated[str, OneOf("direction", ["non_decreasing", "non_increasing"], _DIRECTIONS)] | None = (
+        None
+    )
+    frameworks: Annotated[str, OneOf("choice of frameworks", ["first", "all"])] = "first"
+
+    @model_validator(mode="after")
+    def _names_a_parameter(self) -> Self:
+        if not (self.parameter or RELATIONS[self.relation][0]):
+            raise ValueError(f"{self.relation} needs a parameter, such as `parameter: attack.scale`")
+        return self
+
+    @property
+    def swept(self) -> str:
+        return self.parameter or RELATIONS[self.relation][0] or ""
+
+    @property
+    def direction(self) -> str | None:
+        return self.expect or RELATIONS[self.relation][1]
+
+
+class Expected(Model):
+    """A known divergence that the user accepts."""
+
+    framework: Framework
+    strategy: Annotated[str, OneOf("strategy", STRATEGIES)]
+    reason: Annotated[str, Field(min_length=1)]
+    cause: str | None = None
+
+
+class Testing(Block):
+    differential: Differential = Differential()
+    determinism: Determinism = Determinism(enabled=False)
+    audit: AuditSwitch = AuditSwitch()
+    metamorphic: Annotated[list[Relation], BeforeValidator(as_list)] = []
+    expected: Annotated[list[Expected], BeforeValidator(as_list)] = []
+
+
+class Fuzz(Block):
+    method: Annotated[str, OneOf("method", ["grid", "pairwise", "random"])] = "grid"
+    strength: Annotated[Count, Field(le=4)] = 2
+    budget: Count | None = None
+    seed: Natural = 0
+
+    @model_validator(mode="after")
+    def _budget_fits_method(self) -> Self:
+        if self.method == "random" and self.budget is None:
+            raise ValueError("method random needs a budget: how many configs to draw")
+        if self.method == "grid" and self.budget is not None:
+            raise ValueError("a grid has no budget; set `method: random` or `method: pairwise`")
+        return self

@@ -1,0 +1,141 @@
+"""Every knob, declared once. Validation, fuzzing, identity, the schema and the manual's table follow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from fltest._base.model import (
+    CODE_REFERENCE,
+    DATA_FILE,
+    Count,
+    Decay,
+    Model,
+    Natural,
+    NonNegative,
+    OneOf,
+    Positive,
+)
+from fltest.core.choices import AttackChoice, DefenseChoice, StrategyChoice, as_list
+from fltest.core.datasets import DATASETS
+
+MODELS = ("MLP", "LeNet", "ConvNet", "LeNetBN", "ResNet18")
+MODELS_WITH_BUFFERS = ("LeNetBN", "ResNet18")
+DISTRIBUTIONS = ("iid", "dirichlet", "pathological")
+
+
+@dataclass(frozen=True)
+class Knob:
+    """`scope`: an "experiment" knob is in the logical key and the run_id, a "cell" knob in the
+    run_id alone, and a "machine" knob in neither."""
+
+    help: str
+    fuzz: bool = False
+    scope: Literal["experiment", "cell", "machine"] = "experiment"
+    matters: Callable[[Any], bool] = lambda spec: True
+
+
+def _with_defaults(metrics: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted({"accuracy", "loss", *metrics}))
+
+
+class Knobs(Model):
+    dataset: Annotated[
+        str,
+        OneOf("dataset", DATASETS, or_path=DATA_FILE),
+        Knob(f"{', '.join(DATASETS)}, or my_data.npz", fuzz=True),
+    ] = "mnist"
+    data_distribution: Annotated[
+        str,
+        OneOf("distribution", DISTRIBUTIONS),
+        Knob("iid, dirichlet (label skew, unequal shards) or pathological", fuzz=True),
+    ] = "iid"
+    dirichlet_alpha: Annotated[
+        Positive,
+        Knob(
+            "dirichlet only; smaller is more skewed",
+            True,
+            matters=lambda s: s.data_distribution == "dirichlet",
+        ),
+    ] = 0.5
+    classes_per_partition: Annotated[
+        Count, Knob("pathological only", fuzz=True, matters=lambda s: s.data_distribution == "pathological")
+    ] = 2
+    dataset_partitions: Annotated[Count, Knob("shards made; the first num_clients train")] = 100
+    partition_seed: Annotated[Natural, Knob("seeds the partition", fuzz=True)] = 42
+    model_name: Annotated[
+        str,
+        OneOf("model", MODELS, or_path=CODE_REFERENCE),
+        Knob(f"{', '.join(MODELS)}, or my_models.py:build", fuzz=True),
+    ] = "LeNet"
+    num_clients: Annotated[Count, Knob("all of them train in every round", fuzz=True)] = 10
+    num_rounds: Annotated[Count, Knob("rounds of training", fuzz=True)] = 10
+    client_epochs: Annotated[Count, Knob("passes over the shard in a round", fuzz=True)] = 1
+    client_lr: Annotated[Positive, Knob("the clients' learning rate", fuzz=True)] = 0.01
+    client_batch_size: Annotated[Count, Knob("examples in a step", fuzz=True)] = 32
+    optimizer: Annotated[
+        str, OneOf("optimizer", ["SGD", "Adam"]), Knob("SGD or Adam; rebuilt each round", fuzz=True)
+    ] = "SGD"
+    client_momentum: Annotated[Decay, Knob("SGD only", fuzz=True, matters=lambda s: s.optimizer == "SGD")] = (
+        0.0
+    )
+    client_weight_decay: Annotated[NonNegative, Knob("L2 penalty of the optimizer", fuzz=True)] = 0.0
+    loss_fn: Annotated[
+        str, OneOf("loss", ["CrossEntropyLoss"], {"cross_entropy": "CrossEntropyLoss"}), Knob("the only one")
+    ] = "CrossEntropyLoss"
+    strategy: Annotated[StrategyChoice, Knob("a name or {name, params}", fuzz=True)] = StrategyChoice(
+        name="fedavg"
+    )
+    reply_order: Annotated[
+        str,
+        OneOf("reply order", ["client", "arrival"]),
+        Knob("client (bit-reproducible) or arrival (the framework's stock path)", fuzz=True),
+    ] = "client"
+    seed: Annotated[Natural, Knob("seeds weights, batch order, dropout and noise", fuzz=True)] = 786
+    server_batch_size: Annotated[Count, Knob("examples in an evaluation batch")] = 256
+    max_test_data_size: Annotated[Count, Knob("size of the fixed test sample")] = 2048
+    device: Annotated[str, OneOf("device", ["cpu", "cuda", "mps"]), Knob("cpu, cuda or mps")] = "cpu"
+    attacks: Annotated[
+        tuple[AttackChoice, ...], BeforeValidator(as_list), Knob("entries {name, params, target_clients}")
+    ] = ()
+    defenses: Annotated[
+        tuple[DefenseChoice, ...], BeforeValidator(as_list), Knob("entries {name, params}")
+    ] = ()
+    metrics: Annotated[
+        tuple[Annotated[str, OneOf("metric", ["accuracy", "loss", "per_client"])], ...],
+        BeforeValidator(as_list),
+        AfterValidator(_with_defaults),
+        Knob("may add per_client", scope="cell"),
+    ] = ("accuracy", "loss")
+    engine: Annotated[
+        str,
+        OneOf("engine", ["simulator", "inprocess"]),
+        Knob("simulator or inprocess", scope="cell", matters=lambda s: s.framework != "reference"),
+    ] = "simulator"
+    timeout: Annotated[
+        Positive, Field(le=1e7), Knob("seconds after which a cell is stopped and fails", scope="machine")
+    ] = 14400.0
+    dataset_cache_path: Annotated[
+        str, Knob("the torchvision root, from the working folder", scope="machine")
+    ] = "data/dataset_cache"
+
+
+KNOBS: dict[str, Knob] = {
+    name: next(note for note in field.metadata if isinstance(note, Knob))
+    for name, field in Knobs.model_fields.items()
+}
+DEFAULTS: dict[str, Any] = {name: field.default for name, field in Knobs.model_fields.items()}
+FUZZABLE_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.fuzz)
+
+
+def knob_type(name: str) -> Any:
+    field = Knobs.model_fields[name]
+    return Annotated[field.annotation, *field.metadata]
+
+
+def written(value: Any) -> Any:
+    """A knob's value as plain data, as a config would say it."""
+    if isinstance(value, tuple | list):
+        return [written(item) for item in value]
+    return value.written() if hasattr(value, "written") else value

@@ -1,0 +1,116 @@
+"""Everything that is wrong with a config, each as one line: the key, the cause and the mend."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from fltest._base import usercode
+from fltest._base.errors import FLTestError
+from fltest._base.model import UnknownKey
+from fltest.core.knobs import FUZZABLE_KNOBS, KNOBS, written
+from fltest.core.sampling import Space
+from fltest.core.schema import Config
+from fltest.core.sweeps import sweeps_of
+
+
+def field_problems(error: ValidationError, data: Any = None) -> list[str]:
+    return [f"{_place(item['loc'], data)}: {_reason(item)}" for item in error.errors()]
+
+
+def _place(location: tuple[int | str, ...], data: Any) -> str:
+    """The path as the user wrote it: no index where one value stood for a list."""
+    text = ""
+    for step in location:
+        if isinstance(step, str):
+            text += f".{step}"
+            data = data.get(step) if isinstance(data, dict) else None
+        elif isinstance(data, list):
+            text += f"[{step}]"
+            data = data[step]
+    return text.removeprefix(".") or "params"
+
+
+def _reason(item: Any) -> str:
+    kind, value, location = item["type"], item["input"], item["loc"]
+    if isinstance(value, UnknownKey):
+        return f"unknown key; {value.mend}"
+    if kind == "value_error":
+        return str(item["ctx"]["error"])
+    if kind == "missing":
+        return "missing; add it"
+    if kind == "too_short":
+        return f"give at least {item['ctx']['min_length']} value(s)"
+    if kind == "string_pattern_mismatch":
+        return f"write it as file.py:name or package.module:name, not '{value}'"
+    if value is None:
+        return "no value; give one or remove the key"
+    if isinstance(value, list) and location and location[-1] in KNOBS:
+        if location[-1] in FUZZABLE_KNOBS:
+            return "a list is expanded only at the top level; give one value here"
+        return "a list cannot fuzz this knob; give one value, or override it in entries of runs"
+    if kind in ("model_type", "dict_type"):
+        return f"expected `key: value` entries, not {str(value)[:60]!r}"
+    return f"{item['msg'].replace('Input should', 'must')}, not {str(value)[:60]!r}"
+
+
+def combined_problems(config: Config) -> list[str]:
+    """Problems that no single value shows."""
+    space = Space(config)
+    if too_large := space.size_problem():
+        return [too_large]
+    problems = [*_clashes(space), *_broken_code(config), *_broken_relations(config)]
+    return list(dict.fromkeys(problems))
+
+
+def _clashes(space: Space) -> Iterator[str]:
+    if space.config.fuzz.method != "grid":
+        # A sample leaves clashes out, but a file that cannot be read is no clash.
+        for place in range(len(space.axes.get("dataset", []))):
+            found = space.problems(dict.fromkeys(space.axes, 0) | {"dataset": place})
+            yield from (problem for problem in found if problem.startswith("dataset:"))
+        if space.constrained:
+            return
+    seen = set()
+    for row in space.product(space.constrained):
+        for problem in space.problems(row):
+            if problem not in seen:
+                seen.add(problem)
+                values = [f"{name} {written(space.axes[name][place])}" for name, place in row.items()]
+                yield f"{problem} (in the combination {', '.join(values)})" if values else problem
+
+
+def _broken_code(config: Config) -> Iterator[str]:
+    named = []
+    for owner in (config, *config.runs):
+        for key in ("framework", "implementation", "model_name", "attacks", "defenses"):
+            value = getattr(owner, key, None) or ()
+            items = value if isinstance(value, list | tuple) else [value]
+            named += [(key, getattr(item, "name", item)) for item in items]
+    for key, name in dict.fromkeys(named):
+        if usercode.is_reference(name):
+            try:
+                usercode.source_digest(name, config._base_dir)
+            except FLTestError as error:
+                yield f"{key}: {error}"
+
+
+def _broken_relations(config: Config) -> Iterator[str]:
+    for place, relation in enumerate(config.testing.metamorphic):
+        try:
+            sweeps_of(config, relation)
+        except ValidationError as error:
+            yield from (f"testing.metamorphic[{place}]: {problem}" for problem in field_problems(error))
+        except FLTestError as error:
+            yield f"testing.metamorphic[{place}]: {error}"
+
+
+def suspect_keys(error: ValidationError) -> set[str]:
+    """The top-level keys whose value is unknown because of this error, the misspelt included."""
+    keys = set()
+    for item in error.errors():
+        keys.add(str(item["loc"][0]))
+        if isinstance(item["input"], UnknownKey) and len(item["loc"]) == 1:
+            keys.update(re.findall(r"'(\w+)'", item["input"].mend))
+    return keys

@@ -1,0 +1,109 @@
+"""From chosen knob values and an entry of `runs:` to a RunSpec, or to why there is none."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from fltest._base.errors import FLTestError
+from fltest._base.seam import Setting
+from fltest.core.choices import StrategyChoice
+from fltest.core.datasets import describe_dataset
+from fltest.core.knobs import MODELS
+from fltest.core.schema import Config, Run
+from fltest.core.spec import RunSpec
+from fltest.defenses import SERVER_DEFENSES
+
+# The fuzzable knobs that `clashes` reads; whether a combination can run depends on these alone.
+CONSTRAINED_KNOBS = (
+    "dataset",
+    "data_distribution",
+    "classes_per_partition",
+    "model_name",
+    "num_clients",
+    "num_rounds",
+    "strategy",
+)
+
+
+def named_runs(config: Config) -> list[tuple[str, Run]]:
+    """A run without a name takes its framework's, and a number if that is taken."""
+    taken = Counter(run.name for run in config.runs if run.name)
+    named = []
+    for run in config.runs:
+        name = run.name
+        if name is None:
+            taken[run.framework] += 1
+            name = run.framework if taken[run.framework] == 1 else f"{run.framework}_{taken[run.framework]}"
+        named.append((name, run))
+    return named
+
+
+def build_spec(config: Config, run_name: str, run: Run, knobs: dict[str, Any]) -> RunSpec:
+    """`knobs` holds validated values, the run's overrides among them."""
+    knobs = dict(knobs)
+    for defense in knobs.get("defenses", ()):
+        if defense.name in SERVER_DEFENSES:
+            implied = StrategyChoice(name=defense.name, params=defense.params)
+            if knobs.setdefault("strategy", implied) != implied:
+                raise FLTestError(
+                    f"defenses: {defense.name} sets the strategy, and so does "
+                    f"{knobs['strategy'].name}, differently; keep one"
+                )
+            knobs["defenses"] = tuple(entry for entry in knobs["defenses"] if entry is not defense)
+    base_dir = config._base_dir
+    try:
+        dataset = describe_dataset(knobs.get("dataset", RunSpec.model_fields["dataset"].default), base_dir)
+    except FLTestError as error:
+        raise FLTestError(f"dataset: {error}") from None
+    return RunSpec(
+        **knobs,
+        framework=run.framework,
+        run_name=run_name,
+        python=run.python,
+        implementation=run.implementation,
+        channels=dataset.channels,
+        num_classes=dataset.num_classes,
+        base_dir=base_dir,
+    )
+
+
+def problems_of(config: Config, run: Run, knobs: dict[str, Any]) -> list[str]:
+    try:
+        return list(clashes(build_spec(config, run.framework, run, knobs)))
+    except FLTestError as error:
+        return [str(error)]
+
+
+def clashes(spec: RunSpec) -> Iterator[str]:
+    """Values that are each valid and cannot run together."""
+    has_images = describe_dataset(spec.dataset, spec.base_dir).has_images
+    if spec.num_clients > spec.dataset_partitions:
+        yield (
+            f"num_clients: {spec.num_clients} is more than dataset_partitions "
+            f"({spec.dataset_partitions}); raise that"
+        )
+    if spec.data_distribution == "pathological" and spec.classes_per_partition > spec.num_classes:
+        yield (
+            f"classes_per_partition: {spec.classes_per_partition} is more than "
+            f"the {spec.num_classes} classes of dataset {spec.dataset}"
+        )
+    if not has_images and spec.model_name in MODELS and spec.model_name != "MLP":
+        yield f"model_name: {spec.model_name} needs images, and dataset {spec.dataset} is flat; use MLP"
+    if spec.implementation and spec.framework not in ("flwr", "flwr_legacy", "nvflare"):
+        yield f"implementation: it needs framework flwr, flwr_legacy or nvflare, not {spec.framework}"
+    setting = Setting(
+        num_clients=spec.num_clients,
+        num_rounds=spec.num_rounds,
+        num_classes=spec.num_classes,
+        has_images=has_images,
+    )
+    for key, entry in [("strategy", spec.strategy), *(("attacks", attack) for attack in spec.attacks)]:
+        params = entry.built_in()
+        if reason := params and params.clash(setting):
+            yield f"{key}: {entry.name} cannot run: {reason}"
+    for attack in spec.attacks:
+        if attack.target_clients and attack.target_clients[-1] >= spec.num_clients:
+            yield (
+                f"attacks: {attack.name}: target_clients has {attack.target_clients[-1]}, "
+                f"but num_clients {spec.num_clients} makes clients 0 to {spec.num_clients - 1}"
+            )

@@ -1,0 +1,58 @@
+"""The points of a metamorphic relation: ordinary specs that differ in one parameter."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fltest._base.errors import FLTestError
+from fltest._base.model import suggest
+from fltest.core.checks import Relation
+from fltest.core.knobs import DEFAULTS, KNOBS, Knobs, written
+from fltest.core.resolve import build_spec, clashes, named_runs
+from fltest.core.schema import Config, first_values
+from fltest.core.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Sweep:
+    relation: Relation
+    values: list[Any]
+    specs: list[RunSpec]
+
+
+def sweeps_of(config: Config, relation: Relation) -> list[Sweep]:
+    sweeps = []
+    for name, run in named_runs(config)[: None if relation.frameworks == "all" else 1]:
+        knobs = first_values(config) | run.overrides()
+        points: dict[Any, RunSpec] = {}
+        for text in relation.values:
+            value, change = _change(knobs, relation.swept, text)
+            points[value] = build_spec(config, name, run, knobs | change)
+            if reason := next(clashes(points[value]), None):
+                raise FLTestError(f"at {relation.swept} = {text}, {reason}")
+        values = list(points)
+        if len(values) < 2:
+            raise FLTestError("values: give at least two different ones")
+        if all(isinstance(value, int | float) for value in values):
+            values.sort()  # a relation says what happens as the parameter grows
+        sweeps.append(Sweep(relation, written(values), [points[value] for value in values]))
+    return sweeps
+
+
+def _change(knobs: dict[str, Any], parameter: str, text: Any) -> tuple[Any, dict[str, Any]]:
+    """The value as the schema reads it, and the knob that holds it."""
+    if parameter in KNOBS:
+        value = getattr(Knobs.model_validate({parameter: text}), parameter)
+        return value, {parameter: value}
+    owner, _, name = parameter.partition(".")
+    key = {"attack": "attacks", "defense": "defenses", "strategy": "strategy"}.get(owner)
+    if key is None or not name:
+        known = [*KNOBS, "attack.<name>", "defense.<name>", "strategy.<name>"]
+        raise FLTestError(f"parameter: unknown '{parameter}'; {suggest(parameter, known)}")
+    current = knobs.get(key, DEFAULTS[key])
+    if not current:
+        raise FLTestError(f"parameter: {parameter} names the first entry of {key}, and there is none")
+    first = current if key == "strategy" else current[0]
+    changed = type(first).model_validate({**first.model_dump(), "params": {**first.params, name: text}})
+    value = changed.params[name]
+    hashable = value if isinstance(value, int | float | str | None) else str(value)
+    return hashable, {key: changed if key == "strategy" else (changed, *current[1:])}
