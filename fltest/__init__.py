@@ -1,1 +1,50 @@
+"""FLTest finds bugs in federated-learning frameworks and in the code written on them.
 
+Public, and kept working from release to release: the names in `__all__` here and in
+`fltest.core.config`, `fltest.core.orchestrator` and `fltest.testing.differential`, without their
+members that start with an underscore. Every other module and name is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fltest._base.arrays import Examples, Weights
+    from fltest._base.errors import ConfigError, FLTestError
+    from fltest._base.seam import Turn
+    from fltest.api import Result, run
+    from fltest.core.records import read_cell
+    from fltest.core.reports import Outcome, RunResult, read_report
+    from fltest.frameworks.federation import Federation
+
+# Imported on first use: a cell's environment has no Snakemake, and planning must not import torch.
+_HOMES = {
+    "_base.arrays": ("Examples", "Weights"),
+    "_base.errors": ("ConfigError", "FLTestError"),
+    "_base.seam": ("Turn",),
+    "api": ("Result", "run"),
+    "core.records": ("read_cell",),
+    "core.reports": ("Outcome", "RunResult", "read_report"),
+    "frameworks.federation": ("Federation",),
+}
+__all__ = [
+    "ConfigError",
+    "Examples",
+    "FLTestError",
+    "Federation",
+    "Outcome",
+    "Result",
+    "RunResult",
+    "Turn",
+    "Weights",
+    "read_cell",
+    "read_report",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fltest.{home}"), name)
+    raise AttributeError(f"module 'fltest' has no attribute '{name}'")

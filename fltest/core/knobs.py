@@ -115,7 +115,7 @@ class Knobs(Model):
     ] = "simulator"
     timeout: Annotated[
         Positive, Field(le=1e7), Knob("seconds after which a cell is stopped and fails", scope="machine")
-    ] = 14400.0
+    ] = 7200.0
     dataset_cache_path: Annotated[
         str, Knob("the torchvision root, from the working folder", scope="machine")
     ] = "data/dataset_cache"

@@ -17,7 +17,7 @@ from pydantic import (
 from fltest._base.model import CODE_REFERENCE, Model, NonNegative
 from fltest.core.checks import Framework, Fuzz, Testing
 from fltest.core.choices import as_list
-from fltest.core.knobs import DEFAULTS, FUZZABLE_KNOBS, KNOBS, Knobs, knob_type
+from fltest.core.knobs import DEFAULTS, FUZZABLE_KNOBS, KNOBS, Knobs, knob_type, written
 
 # Keys of the earlier tool that are accepted and change nothing here, with the reason.
 IGNORED_KEYS = {
@@ -117,3 +117,13 @@ def notices(config: Config) -> list[str]:
 
 def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Config.model_json_schema()}
+
+
+def written_run(run: Run) -> dict[str, Any]:
+    """An entry of `runs:` as plain data."""
+    own = {
+        key: getattr(run, key)
+        for key in ("framework", "name", "python", "implementation")
+        if getattr(run, key)
+    }
+    return own | {name: written(value) for name, value in run.overrides().items()}

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# Runs a command in a network namespace with only loopback, where the machine allows that.
+OFFLINE := scripts/offline.sh
+
+.PHONY: install run test test-slow test-slurm lint format benchmark pins
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[flower,nvflare,slurm,dev]'
+	touch $@
+
+run: install
+	$(BIN)/snakemake --cores all
+
+test: install
+	$(OFFLINE) $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+test-slurm: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(OFFLINE) scripts/slurm_check.sh
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/snakefmt --check Snakefile workflow/rules
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/snakefmt Snakefile workflow/rules
+
+benchmark: install
+	$(OFFLINE) $(BIN)/python benchmarks/audit.py
+	$(OFFLINE) $(BIN)/python benchmarks/speed.py
+
+pins:
+	$(BIN)/python -m pip list --format freeze --exclude fltest --exclude pip > constraints.txt

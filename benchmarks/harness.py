@@ -1,0 +1,55 @@
+"""Running and timing commands in a scratch folder."""
+
+import os
+import platform
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+BIN = Path(sys.executable).parent
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    scheduler_mb: float  # the peak memory of the Snakemake process
+
+
+def timed(folder: Path, program: str, *arguments: object, allow_failure: bool = False) -> Timing:
+    with (folder / "benchmark.log").open("w+b") as log:
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen([BIN / program, *map(str, arguments)], cwd=folder, stdout=log, stderr=log)
+        while True:
+            try:
+                status = process.wait(0.25)
+                break
+            except psutil.TimeoutExpired:
+                peak = max(peak, _scheduler_bytes(process, program))
+        seconds = time.perf_counter() - start
+        if status and not allow_failure:
+            log.seek(0)
+            raise subprocess.SubprocessError(log.read().decode()[-2000:])
+    return Timing(seconds, peak / 2**20)
+
+
+def _scheduler_bytes(process: psutil.Popen, program: str) -> int:
+    try:
+        return max((p.memory_info().rss for p in (process.children() if program == "fltest" else [process])), default=0)
+    except psutil.NoSuchProcess:
+        return 0
+
+
+def write_config(folder: Path, name: str, **keys: Any) -> str:
+    (folder / f"{name}.yaml").write_text(yaml.safe_dump({"name": name, **keys}))
+    return f"{name}.yaml"
+
+
+def machine() -> str:
+    cores, memory = os.cpu_count(), psutil.virtual_memory().total / 2**30
+    return f"{platform.machine()}, {cores} logical cores ({psutil.cpu_count(logical=False)} physical), {memory:.0f} GB"

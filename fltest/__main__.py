@@ -1,0 +1,5 @@
+import sys
+
+from fltest.cli import main
+
+sys.exit(main())

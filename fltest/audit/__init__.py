@@ -1,0 +1,1 @@
+"""One round's evidence against the formula, and the diagnosis. NumPy only."""

@@ -1,0 +1,20 @@
+"""`python -m fltest.cell FOLDER` runs the cell whose spec.json is there. `--probe` describes this environment."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from fltest.cell.environment import describe_environment
+from fltest.cell.run import run_cell
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m fltest.cell")
+    parser.add_argument("folder", nargs="?", type=Path, default=Path())
+    parser.add_argument("--probe", action="store_true")
+    parser.add_argument("--lifeline", action="store_true", help="stop when standard input closes")
+    arguments = parser.parse_args()
+    if arguments.probe:
+        print(json.dumps(describe_environment()))
+    else:
+        sys.exit(run_cell(arguments.folder, sys.stdin if arguments.lifeline else None))

@@ -1,0 +1,129 @@
+"""One cell from start to record."""
+
+import contextlib
+import importlib
+import os
+import shutil
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from fltest._base import usercode
+from fltest._base.errors import describe_os_error
+from fltest._base.files import write_atomically
+from fltest.audit.attendance import missing_round
+from fltest.audit.evidence import Evidence
+from fltest.cell.environment import installed_versions, versions_used
+from fltest.cell.sandbox import enter_sandbox, make_scratch
+from fltest.cell.supervisor import Interrupted, supervise
+from fltest.core.backends import BACKENDS
+from fltest.core.records import (
+    ARRAYS_FOLDER,
+    FAILURE_FILE,
+    KEPT_FOLDER,
+    LOG_FILE,
+    METRICS_FILE,
+    RECONSTRUCTION_FILE,
+    SPEC_FILE,
+    CellRecord,
+    Job,
+)
+from fltest.core.spec import effective_settings
+
+FAILED, INTERRUPTED = 1, 130
+OS_ERROR_BASE = 200  # plus errno: on a full disk, the exit status is the only way left to say why
+
+
+def run_cell(folder: Path, lifeline: Any = None) -> int:
+    """Write metrics.json, or failure.json, in the folder that holds spec.json. Returns the exit status."""
+    if lifeline is not None:
+        with contextlib.suppress(PermissionError):
+            os.setsid()  # so that a kill of the launcher's group leaves this process to clean up
+    scratch = None
+    try:
+        folder = folder.absolute()
+        _log_to(folder / LOG_FILE)
+        scratch = make_scratch()
+        record = _train(folder, scratch, lifeline)
+        _store(record, scratch, folder)
+        return 0 if record.status == "success" else FAILED
+    except Interrupted:
+        return INTERRUPTED
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            print(describe_os_error(error), file=sys.stderr)
+        return OS_ERROR_BASE + error.errno if error.errno and error.errno < 55 else FAILED
+    finally:
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _log_to(file: Path) -> None:
+    with file.open("wb") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
+    start = time.perf_counter()
+    job = Job.model_validate_json((folder / SPEC_FILE).read_bytes())
+    (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
+    spec, evidence = job.spec, Evidence(scratch)
+    error = supervise(lambda: _work(scratch, evidence), evidence, spec.timeout, lifeline)
+    history, audit = evidence.history(), evidence.audit() if job.audit else None
+    if error is None and len(history) < spec.num_rounds:
+        finding = missing_round(len(history) + 1, spec.num_rounds)
+        error = f"round {finding.round}: {finding.message}"
+        if audit:
+            audit.finding = audit.finding or finding
+    elif error is None and (len(history) > spec.num_rounds or evidence.receipts()):
+        error = f"training went on after the last of {spec.num_rounds} rounds"
+    return CellRecord(
+        run_id=spec.run_id,
+        framework=spec.framework,
+        status="failed" if error else "success",
+        error=error,
+        duration_seconds=round(time.perf_counter() - start, 3),
+        params=effective_settings(spec),
+        versions=versions_used(spec, installed_versions()),
+        hash_seed=os.environ.get("PYTHONHASHSEED"),
+        final=history.get(spec.num_rounds, {}),
+        history=history,
+        audit=audit,
+    )
+
+
+def _work(scratch: Path, evidence: Evidence) -> None:
+    try:
+        enter_sandbox(scratch)
+        from fltest.frameworks.federation import open_federation  # torch, unless the process is warm
+
+        federation = open_federation(str(scratch))
+        spec = federation.spec
+        with federation._recording_errors():
+            federation.initial_weights()  # bad data or a bad model fails here, before a simulator starts
+            if spec.framework in BACKENDS:
+                importlib.import_module(BACKENDS[spec.framework].module).run(federation)
+            else:
+                usercode.load(spec.framework, spec.base_dir)(federation)
+    except BaseException as error:
+        if evidence.error() is None:
+            traceback.print_exc()
+            evidence.add_error(usercode.describe(error, []))
+
+
+def _store(record: CellRecord, scratch: Path, folder: Path) -> None:
+    """The record goes last: once it is there, the cell is whole."""
+    shutil.rmtree(folder / ARRAYS_FOLDER, ignore_errors=True)
+    for name in (METRICS_FILE, FAILURE_FILE, RECONSTRUCTION_FILE):
+        (folder / name).unlink(missing_ok=True)
+    if (scratch / KEPT_FOLDER).exists():
+        shutil.copytree(scratch / KEPT_FOLDER, folder, dirs_exist_ok=True)
+    name = METRICS_FILE if record.status == "success" else FAILURE_FILE
+    write_atomically(folder / name, record.model_dump_json(indent=1))
+
+
+def run_forked(folder: Path, lifeline: Any) -> None:
+    sys.exit(run_cell(folder, lifeline))

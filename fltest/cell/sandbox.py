@@ -1,0 +1,54 @@
+"""A cell's private home and temporary folder, with the frameworks' outside contact switched off."""
+
+import os
+import re
+import site
+import sys
+import tempfile
+from pathlib import Path
+
+# Some are read at import, so they are set before a warm process starts too.
+ENVIRONMENT = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes loopback the node's address
+    "RAY_memory_monitor_refresh_ms": "0",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+}
+PRELOAD = "FLTEST_PRELOAD"  # the variable that names the modules for a warm process to import
+_PLAIN_PATH = re.compile(r"[\w/.+-]+", re.ASCII)
+
+
+def make_scratch() -> Path:
+    """Ray's sockets need a short path, and NVFlare splits its commands at spaces."""
+    root = tempfile.gettempdir()
+    return Path(
+        tempfile.mkdtemp(prefix="flt", dir=root if len(root) < 24 and _PLAIN_PATH.fullmatch(root) else "/tmp")
+    )
+
+
+def enter_sandbox(scratch: Path) -> None:
+    home, temporary = scratch / "home", scratch / "tmp"
+    home.mkdir()
+    temporary.mkdir()
+    # Without this file Ray asks cloud metadata services, even with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    for name in [name for name in os.environ if name.startswith("XDG_") or name == "RAY_ADDRESS"]:
+        del os.environ[name]
+    os.environ.update(
+        ENVIRONMENT,
+        PYTHONUSERBASE=site.getuserbase(),
+        HOME=str(home),
+        FLWR_HOME=str(home / ".flwr"),
+        TMPDIR=str(temporary),
+    )
+    tempfile.tempdir = None
+    os.chdir(scratch)
+    if not _PLAIN_PATH.fullmatch(sys.executable) and Path(sys.executable).is_relative_to(sys.prefix):
+        # The simulators paste the interpreter's path into a command unquoted.
+        (scratch / "env").symlink_to(sys.prefix)
+        sys.executable = str(scratch / "env" / Path(sys.executable).relative_to(sys.prefix))

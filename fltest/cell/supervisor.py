@@ -1,0 +1,108 @@
+"""Runs a cell's work in a child, and leaves no process behind however it ends."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any
+
+import psutil
+
+from fltest.audit.evidence import Evidence
+
+POLL_SECONDS = 0.25
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Interrupted(Exception):
+    """Whoever started the cell has gone, or has asked it to stop."""
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def supervise(work: Callable[[], None], evidence: Evidence, timeout: float, lifeline: Any) -> str | None:
+    """Why the work failed, or None. `lifeline` becomes readable when the cell is no longer wanted."""
+    # Simulators start processes in sessions of their own; as a subreaper we inherit their orphans.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    stop_signals: list[int] = []
+    ended, ending = os.pipe()
+    worker = os.fork()
+    if worker == 0:
+        _work_and_exit(work)
+    os.close(ending)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, frame: stop_signals.append(received))
+    deadline = time.monotonic() + timeout
+    try:
+        while True:
+            ready = wait([ended] if lifeline is None else [ended, lifeline], POLL_SECONDS)
+            if stop_signals or lifeline in ready:
+                raise Interrupted
+            done, status = os.waitpid(worker, 0 if ended in ready else os.WNOHANG)
+            if reason := evidence.error() or _dead_client(evidence):
+                return reason + (f" ({_ending(status)})" if done and status and not evidence.error() else "")
+            if done:
+                return f"the cell's process died ({_ending(status)})" if status else None
+            if time.monotonic() > deadline:
+                stuck = [
+                    f"; client {client} hung in round {round}" for _, client, round in evidence.busy_clients()
+                ]
+                return f"timed out after {timeout:g} s{''.join(stuck[:3])} (see the `timeout` key)"
+    finally:
+        _end_descendants(worker)
+
+
+def _work_and_exit(work: Callable[[], None]) -> None:
+    status = 1
+    try:
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        work()
+        status = 0
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def _ending(status: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    if code >= 0:
+        return f"exit code {code}"
+    return signal.Signals(-code).name + (", as when memory runs out" if -code == signal.SIGKILL else "")
+
+
+def _dead_client(evidence: Evidence) -> str | None:
+    for marker in evidence.busy_clients():
+        process, client, round = marker
+        try:
+            alive = psutil.Process(process).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            alive = False
+        if not alive and marker in evidence.busy_clients():
+            return f"client {client} died in round {round}"
+    return None
+
+
+def _end_descendants(worker: int) -> None:
+    if sys.platform != "linux":  # no subreaper there, so orphans are reached through their group
+        with contextlib.suppress(OSError):
+            os.killpg(worker, signal.SIGKILL)
+    while True:
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        time.sleep(0.01)

@@ -1,0 +1,28 @@
+"""Imported by the fork server: does once what every cell would otherwise do."""
+
+import contextlib
+import gc
+import importlib
+import os
+
+from fltest.attacks import ATTACKS
+from fltest.cell.environment import installed_versions
+from fltest.cell.sandbox import PRELOAD
+from fltest.core.records import Audit, CellRecord, Finding, Job
+from fltest.defenses import DEFENSES
+from fltest.strategies import STRATEGIES
+
+gc.disable()  # imports make no garbage worth the search
+for module in (
+    "numpy.random",
+    "fltest.cell.run",
+    "fltest.frameworks.reference",
+    *os.environ.get(PRELOAD, "").split(),
+):
+    with contextlib.suppress(Exception):  # the cell that needs it imports it again, and reports the error
+        importlib.import_module(module)
+for model in (Job, CellRecord, Audit, Finding, *STRATEGIES.values(), *ATTACKS.values(), *DEFENSES.values()):
+    model.model_rebuild()
+installed_versions()
+gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
+gc.enable()

@@ -1,0 +1,84 @@
+"""The `fltest` command's arguments and exit status. Commands are imported only once one is chosen."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from fltest._base.errors import FLTestError, describe_os_error
+
+CANNOT_RUN, INTERRUPTED = 2, 130
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not '{text}'")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fltest",
+        description="Find bugs in federated-learning frameworks and in the code written on them.",
+        epilog="Exit status: 0 when all pass, 1 when a check or a cell fails, 2 when nothing could run.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    config = argparse.ArgumentParser(add_help=False)
+    config.add_argument("config", help="a YAML or JSON file")
+    verbose = argparse.ArgumentParser(add_help=False)
+    verbose.add_argument("-v", "--verbose", action="store_true", help="show all that is otherwise left out")
+    training = argparse.ArgumentParser(add_help=False, parents=[verbose])
+    training.add_argument("--cores", type=_positive, help="cells at a time (default: one for each core)")
+    reporting = argparse.ArgumentParser(add_help=False, parents=[config, training])
+    reporting.add_argument(
+        "-o", "--output", default="reports", help="the folder for reports (default: reports)"
+    )
+    reporting.add_argument("--fresh", action="store_true", help="train again, ignoring cached cells")
+    reporting.add_argument("--profile", help="a Snakemake profile: `slurm`, or any other by name or folder")
+
+    def add(name: str, handler: str, text: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text, parents=parents)
+        command.set_defaults(handler=handler)
+        return command
+
+    add("diff", "check:check", "train, audit, and compare the frameworks", reporting)
+    add("run", "check:check", "train and audit", reporting)
+    add("metamorphic", "check:check", "check the config's metamorphic relations", reporting)
+    shrink = add("shrink", "shrink:shrink", "reduce each distinct failure to a minimal config", reporting)
+    shrink.add_argument(
+        "--budget", type=_positive, default=120, help="candidates for each failure (default: 120)"
+    )
+    add("plan", "inspect:plan", "show the grid and what is cached; trains nothing", config, verbose)
+    pitfalls = add(
+        "pitfalls", "inspect:pitfalls", "say what the experiment cannot show; trains nothing", config
+    )
+    pitfalls.add_argument("--strict", action="store_true", help="exit 1 if there is any")
+    add(
+        "selftest",
+        "selftest:selftest",
+        "plant faults in Flower and NVFlare, and show what catches them",
+        training,
+    )
+    add("list", "inspect:catalog", "list backends, strategies, datasets, models, attacks and defenses")
+    init = add("init", "inspect:init", "write a config to start from")
+    init.add_argument("config", nargs="?", default="fltest.yaml", help="default: fltest.yaml")
+    add("schema", "inspect:schema", "print the config's JSON Schema, for editors")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    module, _, function = arguments.handler.partition(":")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return getattr(importlib.import_module(f"fltest.commands.{module}"), function)(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `fltest schema | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CANNOT_RUN
+    except (FLTestError, OSError) as error:
+        print(describe_os_error(error) if isinstance(error, OSError) else error, file=sys.stderr)
+        return CANNOT_RUN

@@ -1,0 +1,1 @@
+"""What each `fltest` command does. Each takes the parsed arguments and returns the exit status."""

@@ -1,0 +1,107 @@
+"""The commands that train nothing."""
+
+import json
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from fltest._base.errors import FLTestError
+from fltest.attacks import ATTACKS
+from fltest.cell.environment import installed_versions
+from fltest.commands.check import config_of
+from fltest.core.backends import BACKENDS, is_built_in
+from fltest.core.checks import METRICS, RELATIONS
+from fltest.core.choices import StrategyChoice
+from fltest.core.datasets import DATASETS
+from fltest.core.knobs import DISTRIBUTIONS, FUZZABLE_KNOBS, MODELS
+from fltest.core.orchestrator import expand_run_specs
+from fltest.core.schema import json_schema
+from fltest.core.spec import effective_settings
+from fltest.defenses import DEFENSES
+from fltest.pipeline.plan import Plan
+from fltest.pipeline.request import DEFAULT_CONFIG
+from fltest.reporting.terminal import make_console, print_grid, print_pitfalls, print_table, say
+from fltest.strategies import STRATEGIES
+from fltest.testing.pitfalls import find_pitfalls
+
+MAX_ROWS = 40
+
+
+def plan(arguments: Namespace) -> int:
+    planned, console = Plan(config_of(arguments), "all"), make_console()
+    cells = planned.cells_for(*planned.kinds)
+    cached = {cell.folder for cell in cells if cell.stored()}
+    firsts = [cell for cell in cells if not cell.repeat]
+    shown = firsts if arguments.verbose else firsts[-MAX_ROWS:]
+    rows = [
+        [cell.spec.run_name, cell.spec.run_id, "cached" if cell.folder in cached else "to train"]
+        for cell in shown
+    ]
+    print_grid(console, [effective_settings(cell.spec) for cell in firsts], ["run", "run_id", "state"], rows)
+    if len(shown) < len(firsts):
+        say(console, f"and {len(firsts) - len(shown):,} more; -v shows all", "dim")
+    groups = len({cell.spec.logical_key for cell in planned.grid})
+    say(console, f"\n{planned.coverage}")
+    say(console, f"{len(planned.specs):,} specs make {len(planned.grid):,} cells in {groups:,} groups")
+    if len(cells) > len(planned.grid):
+        repeats = len(cells) - len(firsts)
+        say(
+            console,
+            f"the checks add {repeats:,} repeats and {len(firsts) - len(planned.grid):,} metamorphic points",
+        )
+    say(console, f"{len(cached):,} cached, {len(cells) - len(cached):,} to train")
+    for problem in planned.missing_packages():
+        say(console, problem, "yellow")
+    return 0
+
+
+def pitfalls(arguments: Namespace) -> int:
+    config = config_of(arguments)
+    found = find_pitfalls(config, expand_run_specs(config))
+    print_pitfalls(make_console(), found)
+    return int(arguments.strict and bool(found))
+
+
+def catalog(arguments: Namespace) -> int:
+    console, versions = make_console(), installed_versions()
+    frameworks = {name: backend.distribution for name, backend in BACKENDS.items() if backend.distribution}
+    rows = [["", *(versions.get(distribution, "not installed") for distribution in frameworks.values()), ""]]
+    for name in STRATEGIES:
+        choice = StrategyChoice(name=name)
+        support = ["built-in" if is_built_in(framework, choice) else "supplied" for framework in frameworks]
+        rows.append([name, *support, ", ".join(f"{key} {value}" for key, value in choice.params.items())])
+    print_table(console, ["strategy", *frameworks, "params"], rows)
+    say(
+        console,
+        "supplied: FLTest's formula in the framework's extension point, which tests only the transport\n",
+        "dim",
+    )
+    listings = {
+        "frameworks": BACKENDS,
+        "datasets": DATASETS,
+        "distributions": DISTRIBUTIONS,
+        "models": MODELS,
+        "attacks": ATTACKS,
+        "defenses": DEFENSES,
+        "metrics": METRICS,
+        "relations": RELATIONS,
+        "fuzzable knobs": FUZZABLE_KNOBS,
+    }
+    for title, names in listings.items():
+        say(console, f"{title}: {', '.join(names)}")
+    return 0
+
+
+def init(arguments: Namespace) -> int:
+    try:
+        with Path(arguments.config).open("xb") as file:
+            file.write(DEFAULT_CONFIG.read_bytes())
+    except FileExistsError:
+        raise FLTestError(f"{arguments.config} exists and is left as it is; give another name") from None
+    print(f"wrote {arguments.config}; next: fltest diff {shlex.quote(arguments.config)}")
+    return 0
+
+
+def schema(arguments: Namespace) -> int:
+    print(json.dumps(json_schema(), indent=1))
+    return 0

@@ -1,0 +1,118 @@
+"""`selftest`: plant faults in the installed frameworks, and show which check catches each."""
+
+import contextlib
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fltest._base.errors import FLTestError
+from fltest.cell.environment import installed_versions
+from fltest.core.config import config_from_data
+from fltest.core.reports import RunResult
+from fltest.pipeline.invoke import Options, train
+from fltest.pipeline.judge import Judge
+from fltest.pipeline.plan import Plan
+from fltest.reporting.terminal import make_console, print_table, say
+from fltest.testing.differential import cross_framework
+
+# Where each fault must be found, and what the audit must call it.
+FAULTS = {
+    "unweighted_mean": (1, "aggregation", "unweighted"),
+    "weighted_by_steps": (1, "aggregation", "weighted_by_steps"),
+    "counts_mispaired": (1, "aggregation", "counts_mispaired"),
+    "client_dropped": (1, "aggregation", "client_dropped"),
+    "client_counted_twice": (1, "aggregation", "client_counted_twice"),
+    "last_round_skipped": (3, "participation", "round_missing"),
+    "stale_global_model": (2, "delivery", "stale_model"),
+    "initial_weights_lost": (1, "delivery", "initial_weights_lost"),
+    "float16_down": (1, "delivery", "float16_down"),
+    "float16_up": (1, "aggregation", "float16_up"),
+    "tensor_not_aggregated": (1, "aggregation", "tensor_not_aggregated"),
+    "tensors_swapped": (1, "aggregation", "tensors_swapped"),
+    "buffers_left_out": (1, "aggregation", "buffers_left_out"),
+    "integer_buffer_zeroed": (1, "aggregation", "integer_buffer_zeroed"),
+    "accumulator_not_reset": (2, "aggregation", "earlier_round_mixed_in"),
+    "every_client_on_shard_0": (1, "delivery", "wrong_shard"),
+    "round_number_stuck": (2, "delivery", "wrong_round"),
+    "learning_rate_doubled": (1, "delivery", "wrong_lr"),
+    "nan_in_aggregate": (1, "health", "non_finite"),
+}
+PLANTED_IN = {"flwr": "fltest.frameworks.planted.flower", "nvflare": "fltest.frameworks.planted.nvflare"}
+EXPERIMENT = {
+    "dataset": "fashion_mnist_mini",
+    "data_distribution": "dirichlet",
+    "dataset_partitions": 20,
+    "model_name": "LeNetBN",
+    "num_clients": 5,
+    "num_rounds": 3,
+    "client_lr": 0.05,
+    "max_test_data_size": 500,
+    "engine": "inprocess",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`fault` is None for the framework as it is, which must raise no alarm."""
+
+    framework: str
+    fault: str | None
+    run: RunResult
+    parity_fails: bool
+
+    @property
+    def found(self) -> tuple[int, str, str] | None:
+        finding = self.run.audit and self.run.audit.finding
+        return (finding.round, finding.stage, finding.cause) if finding else None
+
+    @property
+    def is_right(self) -> bool:
+        if self.fault is None:
+            return self.run.status == "success" and not self.found and not self.parity_fails
+        return self.found == FAULTS[self.fault]
+
+
+def run_trials(
+    cases: Sequence[tuple[str, str | None]], options: Options, *, verbose: bool = False
+) -> list[Trial]:
+    """Trains in the working folder."""
+    backends = [f"{PLANTED_IN[framework]}:{fault}" if fault else framework for framework, fault in cases]
+    plan = Plan(config_from_data({**EXPERIMENT, "runs": ["reference", *backends]}, Path("selftest")), "run")
+    train(plan, plan.grid, options, verbose=verbose)
+    reference, *runs = map(Judge(plan).result, plan.grid)
+    return [
+        Trial(framework, fault, run, cross_framework([reference, run])[0].status == "FAIL")
+        for (framework, fault), run in zip(cases, runs, strict=True)
+    ]
+
+
+def selftest(arguments: Namespace) -> int:
+    frameworks = [name for name in PLANTED_IN if name in installed_versions()]
+    if not frameworks:
+        raise FLTestError("selftest needs a framework: python -m pip install 'flwr[simulation]' nvflare")
+    cases = [(framework, fault) for fault in (None, *FAULTS) for framework in frameworks]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        trials = run_trials(cases, Options(cores=arguments.cores), verbose=arguments.verbose)
+    console = make_console()
+    print_table(console, ["fault", "framework", "parity", "audit"], map(_row, trials))
+    planted = [trial for trial in trials if trial.fault]
+    say(
+        console,
+        f"\nof {len(planted)} planted faults, parity caught {sum(trial.parity_fails for trial in planted)} and the "
+        f"audit {sum(trial.is_right for trial in planted)}, with the right round, stage and cause",
+    )
+    return 0 if all(trial.is_right for trial in trials) else 1
+
+
+def _row(trial: Trial) -> list[str]:
+    quiet = "missed" if trial.fault else "no alarm"
+    audit = "round {}, {}: {}".format(*trial.found) if trial.found else trial.run.error or quiet
+    mark = "✓" if trial.is_right else "✗"
+    return [
+        trial.fault or "(none)",
+        trial.framework,
+        "caught" if trial.parity_fails else quiet,
+        f"{mark} {audit}",
+    ]

@@ -1,0 +1,57 @@
+"""`shrink`."""
+
+import shlex
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from fltest._base.errors import ConfigError
+from fltest._base.files import write_atomically
+from fltest.commands.check import config_of, options_of
+from fltest.pipeline.invoke import train
+from fltest.pipeline.judge import Judge
+from fltest.pipeline.plan import Plan
+from fltest.reporting.overview import printable
+from fltest.reporting.terminal import make_console, say
+from fltest.shrinking.search import Shrinker, distinct_failures
+
+
+def shrink(arguments: Namespace) -> int:
+    config, console, options = config_of(arguments), make_console(), options_of(arguments)
+    plan = Plan(config, "diff")
+    if problems := plan.missing_packages():
+        raise ConfigError(arguments.config, *problems)
+    train(plan, plan.cells_for(*plan.kinds), options, verbose=arguments.verbose)
+    failures = list(distinct_failures(plan))
+    if not failures:
+        say(console, "nothing fails, so there is nothing to shrink")
+    for number, (failure, case) in enumerate(failures, start=1):
+        say(
+            console,
+            f"\nshrinking {number} of {len(failures)}: {failure.name}\n{failure.detail.splitlines()[0]}",
+            "bold",
+        )
+        shrinker = Shrinker(
+            plan, failure, arguments.budget, replace(options, fresh=False), verbose=arguments.verbose
+        )
+        smallest = shrinker.shrink(case)
+        file = Path(arguments.output, f"{config.name}_shrunk_{number}.yaml")
+        runs = [
+            Judge(plan).result(cell) for cell in plan.grid if cell.spec.run_id in failure.evidence["run_ids"]
+        ]
+        versions = sorted({f"{name} {version}" for run in runs for name, version in run.versions.items()})
+        notes = [*printable(shrinker.failure.detail).splitlines(), f"with {', '.join(versions)}"]
+        data = smallest.standalone(file.stem, config._base_dir, file.parent)
+        text = "".join(f"# {note}\n" for note in notes) + yaml.safe_dump(
+            data, sort_keys=False, allow_unicode=True
+        )
+        write_atomically(file, text)
+        say(console, text.rstrip())
+        spent = "; the budget ran out, so it may shrink further" if shrinker.is_spent else ""
+        say(
+            console,
+            f"{shrinker.tried} candidates{spent}. Reproduce it with: fltest diff {shlex.quote(str(file))}",
+        )
+    return 0

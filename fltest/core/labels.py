@@ -1,0 +1,46 @@
+"""Short names for runs and for the values of their knobs."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fltest.core.knobs import KNOBS
+
+Params = dict[str, Any]
+_IN_EVERY_LABEL = ("dataset", "data_distribution", "model_name", "num_clients", "num_rounds")
+
+
+def show(value: Any) -> str:
+    if isinstance(value, list):
+        return "+".join(map(show, value)) or "none"
+    if isinstance(value, dict) and "name" in value:
+        given = {**value.get("params", {}), **{key: value[key] for key in value.keys() - {"name", "params"}}}
+        listed = ", ".join(
+            f"{key}={item if isinstance(item, str) else json.dumps(item)}" for key, item in given.items()
+        )
+        return f"{value['name']}({listed})"
+    return str(value)
+
+
+def varying_knobs(settings: Sequence[Params]) -> list[str]:
+    """A knob is absent from the settings of a run on which it has no effect."""
+    return [name for name in KNOBS if len({show(params[name]) for params in settings if name in params}) > 1]
+
+
+class Labeller:
+    """Labels that tell the experiments among `settings` apart."""
+
+    def __init__(self, settings: Iterable[Params]) -> None:
+        varying = varying_knobs(list(settings))
+        self._extra = [
+            name for name in varying if KNOBS[name].scope == "experiment" and name not in _IN_EVERY_LABEL
+        ]
+
+    def __call__(self, params: Params) -> str:
+        words = ["{dataset}/{data_distribution} {model_name} c{num_clients} r{num_rounds}".format(**params)]
+        if params["strategy"] != "fedavg" or "strategy" in self._extra:
+            words.append(show(params["strategy"]))
+        words += [
+            f"{name}={show(params[name])}" for name in self._extra if name in params and name != "strategy"
+        ]
+        return " ".join(words)

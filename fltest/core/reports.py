@@ -1,0 +1,72 @@
+"""The JSON reports, in format version 1."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, Literal
+
+from fltest.core.records import FORMAT_VERSION, CellRecord, Record, read_stored
+
+Status = Literal["PASS", "FAIL", "SKIP", "XFAIL", "XPASS"]
+
+
+class RunResult(CellRecord):
+    """A cell's record, with what the plan knows about it."""
+
+    run_name: str
+    logical_key: str
+    engine: str
+    aggregation: str
+    num_classes: int
+    folder: str
+
+
+class Outcome(Record):
+    """One check's verdict. `evidence` always holds `run_ids`, and for a failure its `cause`."""
+
+    test_type: Literal["differential", "metamorphic", "audit"]
+    name: str
+    status: Status
+    detail: str
+    evidence: dict[str, Any]
+    warnings: list[str] = []
+
+
+class Cause(Record):
+    """Failures that fail in the same way, and the knob values that all of them have."""
+
+    cause: str
+    run_name: str
+    outcomes: list[int]  # places in the report's outcomes
+    common: dict[str, Any]
+
+
+class Pitfall(Record):
+    id: str
+    severity: Literal["high", "medium", "low"]
+    message: str
+    fragment: str  # YAML whose top-level keys replace the config's
+
+
+class Report(Record):
+    title: str
+    timestamp: str
+    format_version: int = FORMAT_VERSION
+    kind: str
+    experiment: str  # a digest of the config, its cells and the reporting code
+    summary: dict[str, int]
+    mode: str | None = None
+    metric: str | None = None
+    tolerance: float | None = None
+    outcomes: list[Outcome]
+    causes: list[Cause] = []
+    pitfalls: list[Pitfall] = []
+    runs: list[RunResult]
+
+
+def summarise(outcomes: list[Outcome]) -> dict[str, int]:
+    return {"PASS": 0, "FAIL": 0, "SKIP": 0, **Counter(outcome.status for outcome in outcomes)}
+
+
+def read_report(path: str | Path) -> Report:
+    """Open a stored JSON report."""
+    return read_stored(Report, path)

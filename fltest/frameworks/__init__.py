@@ -1,0 +1,1 @@
+"""Adapters: only transport and aggregation. Each has `run(federation)`."""

@@ -1,0 +1,1 @@
+"""Flower: `modern` is the Message API, `legacy` is flwr.server.strategy with NumPyClient."""

@@ -1,0 +1,40 @@
+"""Running a ServerApp and a ClientApp on the spec's engine."""
+
+from typing import Any
+
+import numpy as np
+
+from fltest._base.seeds import derive_seed
+from fltest.frameworks.federation import Federation
+
+
+def launch(federation: Federation, server_app: Any, client_app: Any) -> None:
+    spec = federation.spec
+    # Flower's DP wrappers draw their noise from NumPy's global generator.
+    np.random.seed(derive_seed(spec.seed, "server noise") % 2**32)
+    if spec.engine == "inprocess":
+        from fltest.frameworks.flower.inprocess import run_in_process
+
+        run_in_process(server_app, client_app, spec.num_clients)
+        return
+    # Deprecated, but its successor `flwr run` leaves a SuperLink running and exits 0 after an error.
+    from flwr.simulation import run_simulation
+
+    run_simulation(server_app, client_app, spec.num_clients, backend_config=ray_settings(federation))
+
+
+def ray_settings(federation: Federation) -> dict[str, Any]:
+    gpus = int(federation.spec.device == "cuda")
+    return {
+        "client_resources": {"num_cpus": 1, "num_gpus": gpus},
+        "init_args": {
+            "address": "local",
+            "num_cpus": 1,
+            "num_gpus": gpus,
+            "include_dashboard": False,
+            "object_store_memory": max(
+                100 * 2**20, 8 * sum(a.nbytes for a in federation.initial_weights().values())
+            ),
+            "_temp_dir": str(federation.scratch / "ray"),
+        },
+    }

@@ -1,0 +1,1 @@
+"""NVFlare: the FedAvg controller, or the FedOpt recipe for server optimizers."""

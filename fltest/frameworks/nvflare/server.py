@@ -1,0 +1,156 @@
+"""The job's server components. NVFlare rebuilds each from its arguments, so they take the scratch folder."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from nvflare.apis.dxo import DataKind, from_shareable
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_component import FLComponent
+from nvflare.apis.fl_constant import FLContextKey, FLMetaKey, ReservedKey
+from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
+from nvflare.app_common.abstract.model import ModelLearnableKey
+from nvflare.app_common.aggregators import InTimeAccumulateWeightedAggregator
+from nvflare.app_common.aggregators.model_aggregator import ModelAggregator
+from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.app_event_type import AppEventType
+from nvflare.app_common.workflows.fedavg import FedAvg
+
+from fltest.core.spec import RunSpec, aggregation_source
+from fltest.frameworks.federation import Federation, open_federation
+from fltest.frameworks.formula import FormulaAggregator
+from fltest.frameworks.nvflare.site import SETTINGS_KEY, site_index
+from fltest.frameworks.support import build_implementation
+from fltest.training.models import build_model
+
+POLL_SECONDS = 0.02
+
+
+def server_optimizer(spec: RunSpec) -> dict[str, Any] | None:
+    """FedOpt's `optimizer_args`, or None where the FedAvg controller runs the strategy."""
+    if aggregation_source(spec) != "built-in":
+        return None
+    params = spec.strategy.params
+    match spec.strategy.name:
+        case "fedavgm":
+            name, args = "SGD", {"momentum": params["beta"]}
+        case "fedadagrad":
+            name, args = "Adagrad", {"eps": params["tau"], "initial_accumulator_value": params["initial_v"]}
+        case "fedadam":
+            name, args = "Adam", {"betas": [params["beta_1"], params["beta_2"]], "eps": params["tau"]}
+        case _:
+            return None
+    return {"path": f"torch.optim.{name}", "args": {"lr": params["eta"], **args}, "config_type": "dict"}
+
+
+class JobModel(torch.nn.Module):  # type: ignore[misc,unused-ignore]
+    """Any model's tensors under their own names, in a class that a job can rebuild from its path."""
+
+    def __init__(self, scratch: str) -> None:
+        super().__init__()
+        self.scratch = scratch
+        federation = open_federation(scratch)
+        model = build_model(federation.spec, federation._data.input_shape)
+        self._modules, self._parameters, self._buffers = model._modules, model._parameters, model._buffers
+        self._non_persistent_buffers_set = model._non_persistent_buffers_set
+
+
+class Liaison(FLComponent):
+    """Adds the clients' settings to each task, and passes on each global model and any fatal error."""
+
+    def __init__(self, scratch: str) -> None:
+        super().__init__()
+        self.scratch = scratch
+
+    def handle_event(self, event_type: str, fl_ctx: Any) -> None:
+        federation = open_federation(self.scratch)
+        if event_type == AppEventType.BEFORE_TRAIN_TASK:
+            task = fl_ctx.get_prop(AppConstants.TRAIN_SHAREABLE)
+            data = from_shareable(task)
+            data.set_meta_prop(SETTINGS_KEY, federation.settings())
+            data.update_shareable(task)
+        elif event_type == AppEventType.AFTER_LEARNABLE_PERSIST:
+            federation.on_round(fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)[ModelLearnableKey.WEIGHTS])
+        elif event_type == EventType.FATAL_SYSTEM_ERROR:
+            federation._evidence.add_error(f"NVFlare stopped: {fl_ctx.get_prop(FLContextKey.EVENT_DATA)}")
+
+
+class AveragingController(FedAvg):
+    """NVFlare's FedAvg. For `reply_order: client` it holds the replies, then feeds them to its own path in order."""
+
+    def __init__(self, scratch: str) -> None:
+        self.scratch = scratch
+        spec = open_federation(scratch).spec
+        super().__init__(
+            num_clients=spec.num_clients,
+            num_rounds=spec.num_rounds,
+            fedprox_mu=spec.strategy.params.get("mu"),
+            task_check_period=POLL_SECONDS,
+        )
+
+    def run(self) -> None:
+        federation = open_federation(self.scratch)
+        with federation._recording_errors():
+            if federation.spec.implementation:
+                self.aggregator = build_implementation(federation.spec, ModelAggregator, {})
+            elif aggregation_source(federation.spec) == "supplied":
+                self.aggregator = _Supplied(federation)
+            if self.aggregator:
+                self.aggregator.handle_event(EventType.START_RUN, self.fl_ctx)
+            super().run()
+
+    def send_model(self, *, targets: list[str], callback: Callable[[FLModel], Any], **task: Any) -> None:
+        federation = open_federation(self.scratch)
+        batch = len(targets) if federation.spec.reply_order == "client" else 1
+        held: list[FLModel] = []
+
+        def hold(reply: FLModel) -> None:
+            held.append(reply)
+            if len(held) == batch:
+                with federation._recording_errors():
+                    for waiting in sorted(held, key=lambda model: site_index(model.meta["client_name"])):
+                        callback(waiting)
+                held.clear()
+
+        super().send_model(targets=targets, callback=hold, **task)
+
+
+class OrderedAccumulator(InTimeAccumulateWeightedAggregator):
+    """FedOpt's own aggregator, fed in client order."""
+
+    def __init__(self, expected_data_kind: DataKind = DataKind.WEIGHT_DIFF) -> None:
+        super().__init__(expected_data_kind=expected_data_kind)
+        self._held: list[Any] = []
+
+    def accept(self, shareable: Any, fl_ctx: Any) -> bool:
+        self._held.append(shareable)
+        return True
+
+    def aggregate(self, fl_ctx: Any) -> Any:
+        held, self._held = self._held, []
+        for reply in sorted(
+            held, key=lambda reply: site_index(reply.get_peer_prop(ReservedKey.IDENTITY_NAME, ""))
+        ):
+            super().accept(reply, fl_ctx)
+        return super().aggregate(fl_ctx)
+
+
+def fedopt_aggregator(spec: RunSpec) -> Any:
+    kind = OrderedAccumulator if spec.reply_order == "client" else InTimeAccumulateWeightedAggregator
+    return kind(expected_data_kind=DataKind.WEIGHT_DIFF)
+
+
+class _Supplied(ModelAggregator):
+    def __init__(self, federation: Federation) -> None:
+        super().__init__()
+        self._formula = FormulaAggregator(federation)
+        self._replies: list[Any] = []
+
+    def accept_model(self, model: FLModel) -> None:
+        self._replies.append((model.params, model.meta[FLMetaKey.NUM_STEPS_CURRENT_ROUND]))
+
+    def aggregate_model(self) -> FLModel:
+        return FLModel(params=self._formula.aggregate(self._replies), params_type=ParamsType.FULL)
+
+    def reset_stats(self) -> None:
+        self._replies = []

@@ -1,0 +1,84 @@
+"""The cell as an exported job on NVFlare's simulator."""
+
+import multiprocessing
+from pathlib import Path
+from typing import Any
+
+import torch
+from nvflare.app_opt.pt.job_config.model import PTModel
+from nvflare.app_opt.pt.recipes.fedopt import FedOptRecipe
+from nvflare.job_config.api import FedJob
+from nvflare.job_config.script_runner import ScriptRunner
+
+from fltest._base.errors import FLTestError
+from fltest.frameworks.federation import Federation
+from fltest.frameworks.nvflare.private import job_of, simulator_runner
+from fltest.frameworks.nvflare.server import (
+    POLL_SECONDS,
+    AveragingController,
+    JobModel,
+    Liaison,
+    fedopt_aggregator,
+    server_optimizer,
+)
+
+JOB_NAME = "fltest"
+SITE_SCRIPT = Path(__file__).with_name("site_script.py")
+TUNING = {
+    "server": {"server": {"task_request_interval": POLL_SECONDS}},
+    "clients": {"default_task_fetch_interval": POLL_SECONDS},
+}
+
+
+def run_in_simulator(federation: Federation) -> None:
+    scratch, clients = federation.scratch, federation.spec.num_clients
+    job = _job(federation)
+    job.set_app_packages(["fltest"])  # installed, so not to be copied into the job
+    job.to_server(Liaison(str(scratch)), id="liaison")
+    if TUNING:
+        job.to_server(TUNING["server"])
+        job.to_clients(TUNING["clients"])
+    job.export_job(str(scratch / "jobs"))
+    # The simulator runs its server in a child process; a fork spares it the imports. CUDA cannot be forked.
+    multiprocessing.set_start_method("fork" if federation.spec.device == "cpu" else "spawn", force=True)
+    status = simulator_runner(
+        job_folder=str(scratch / "jobs" / JOB_NAME),
+        workspace=str(scratch / "workspace"),
+        n_clients=clients,
+        threads=clients,  # with fewer, a process is restarted for each task
+        max_clients=clients,
+        log_config="concise",
+    ).run()
+    if status:
+        raise FLTestError(f"NVFlare's simulator ended with status {status}")
+
+
+def _job(federation: Federation) -> Any:
+    spec, scratch = federation.spec, str(federation.scratch)
+    # A job keeps a model's class and drops its weights, so they travel as a checkpoint.
+    checkpoint = str(federation.scratch / "initial.pt")
+    torch.save(
+        {name: torch.from_numpy(array) for name, array in federation.initial_weights().items()}, checkpoint
+    )
+    script = federation.scratch / SITE_SCRIPT.name
+    script.write_bytes(SITE_SCRIPT.read_bytes())
+    if optimizer := server_optimizer(spec):
+        recipe = FedOptRecipe(
+            name=JOB_NAME,
+            model=JobModel(scratch),
+            initial_ckpt=checkpoint,
+            min_clients=spec.num_clients,
+            num_rounds=spec.num_rounds,
+            train_script=str(script),
+            train_args=scratch,
+            aggregator=fedopt_aggregator(spec),
+            optimizer_args=optimizer,
+            device="cpu",
+            server_memory_gc_rounds=0,
+        )
+        return job_of(recipe)
+    job = FedJob(name=JOB_NAME, min_clients=spec.num_clients)
+    job.to_server(PTModel(JobModel(scratch), initial_ckpt=checkpoint))
+    job.to_server(AveragingController(scratch))
+    job.to_clients(ScriptRunner(script=str(script), script_args=scratch))
+    return job

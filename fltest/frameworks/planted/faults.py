@@ -1,0 +1,146 @@
+"""Each fault, written once against the places where both frameworks are patched."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fltest._base.arrays import Weights, is_float, map_floats
+from fltest._base.errors import FLTestError
+from fltest.frameworks.federation import Federation
+
+Replies = list[tuple[Weights, float]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is on its way to one client."""
+
+    weights: Weights
+    round: int
+    lr: float
+    shard: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What the framework has handled so far; the last entries are this round's."""
+
+    models: dict[int, Weights]
+    replies: list[Replies]
+    batch_size: int
+
+    @property
+    def model(self) -> Weights:
+        return self.models[max(self.models)]
+
+
+def _same(value: Any, memory: Memory) -> Any:
+    return value
+
+
+@dataclass(frozen=True)
+class Fault:
+    rounds: Callable[[int, Memory], int] = _same
+    initial: Callable[[Weights, Memory], Weights] = _same
+    task: Callable[[Task, Memory], Task] = _same
+    replies: Callable[[Replies, Memory], Replies] = _same
+    aggregate: Callable[[Weights, Memory], Weights] = _same
+
+
+def _float16(weights: Weights) -> Weights:
+    return map_floats(weights, lambda name, array: array.astype(np.float16))
+
+
+def _mispaired(replies: Replies, memory: Memory) -> Replies:
+    return [(weights, replies[place - 1][1]) for place, (weights, _) in enumerate(replies)]
+
+
+def _kept_from_before(chosen: Callable[[list[str]], list[str]]) -> Fault:
+    return Fault(aggregate=lambda new, memory: new | {name: memory.model[name] for name in chosen(list(new))})
+
+
+def _swapped(new: Weights, memory: Memory) -> Weights:
+    floats = [name for name in new if is_float(memory.model[name])]
+    first, second = next((a, b) for a in floats for b in floats if a != b and new[a].shape == new[b].shape)
+    return new | {first: new[second], second: new[first]}
+
+
+def _counter_zeroed(new: Weights, memory: Memory) -> Weights:
+    name = next(name for name in new if not is_float(memory.model[name]))
+    return new | {name: np.zeros_like(new[name])}
+
+
+def _with_nan(new: Weights, memory: Memory) -> Weights:
+    name = list(new)[-1]
+    return new | {name: new[name] * np.nan}
+
+
+FAULTS = {
+    "unweighted_mean": Fault(replies=lambda replies, _: [(weights, 1) for weights, _ in replies]),
+    "weighted_by_steps": Fault(
+        replies=lambda replies, memory: [(w, math.ceil(count / memory.batch_size)) for w, count in replies]
+    ),
+    "counts_mispaired": Fault(replies=_mispaired),
+    "client_dropped": Fault(replies=lambda replies, _: replies[:-1] or replies),
+    "client_counted_twice": Fault(replies=lambda replies, _: [*replies, replies[0]]),
+    "last_round_skipped": Fault(rounds=lambda rounds, _: rounds - 1),
+    "stale_global_model": Fault(
+        task=lambda task, memory: replace(task, weights=memory.models[max(1, task.round - 1)])
+    ),
+    "initial_weights_lost": Fault(
+        initial=lambda weights, _: map_floats(weights, lambda name, array: np.flip(array))
+    ),
+    "float16_down": Fault(task=lambda task, _: replace(task, weights=_float16(task.weights))),
+    "float16_up": Fault(
+        replies=lambda replies, _: [(_float16(weights), count) for weights, count in replies]
+    ),
+    "tensor_not_aggregated": _kept_from_before(lambda names: names[-1:]),
+    "tensors_swapped": Fault(aggregate=_swapped),
+    "buffers_left_out": _kept_from_before(lambda names: [name for name in names if ".running_" in name]),
+    "integer_buffer_zeroed": Fault(aggregate=_counter_zeroed),
+    "accumulator_not_reset": Fault(
+        replies=lambda _, memory: [reply for past in memory.replies for reply in past]
+    ),
+    "every_client_on_shard_0": Fault(task=lambda task, _: replace(task, shard=0)),
+    "round_number_stuck": Fault(task=lambda task, _: replace(task, round=1)),
+    "learning_rate_doubled": Fault(task=lambda task, _: replace(task, lr=2 * task.lr)),
+    "nan_in_aggregate": Fault(aggregate=_with_nan),
+}
+
+
+class Planted:
+    """A fault with its memory, as a framework's patches call it."""
+
+    def __init__(self, fault: Fault, federation: Federation) -> None:
+        self._fault = fault
+        self._memory = Memory({}, [], federation.spec.client_batch_size)
+
+    def start(self, rounds: int, initial: Weights) -> tuple[int, Weights]:
+        return self._fault.rounds(rounds, self._memory), self._fault.initial(initial, self._memory)
+
+    def deliver(self, task: Task) -> Task:
+        self._memory.models[task.round] = task.weights
+        return self._fault.task(task, self._memory)
+
+    def aggregate(self, replies: Replies, real: Callable[[Replies], Weights]) -> Weights:
+        self._memory.replies.append(replies)
+        return self._fault.aggregate(real(self._fault.replies(replies, self._memory)), self._memory)
+
+
+def as_backend(
+    name: str, plant_and_run: Callable[[Planted, Federation], None]
+) -> Callable[[Federation], None]:
+    if name not in FAULTS:
+        raise AttributeError(name)
+
+    def run(federation: Federation) -> None:
+        if federation.spec.engine != "inprocess":
+            raise FLTestError(
+                "a planted fault needs `engine: inprocess`: patches do not reach a simulator's clients"
+            )
+        plant_and_run(Planted(FAULTS[name], federation), federation)
+
+    return run

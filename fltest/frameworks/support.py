@@ -1,0 +1,51 @@
+"""What the adapters share."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fltest._base import usercode
+from fltest._base.errors import FLTestError
+from fltest.core.spec import RunSpec
+
+
+@contextmanager
+def private_imports(framework: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise FLTestError(
+            f"this {framework} release has moved a private part that `engine: inprocess` needs "
+            f"({error}); use `engine: simulator`"
+        ) from error
+
+
+def build_implementation(spec: RunSpec, base: type, offered: dict[str, Any]) -> Any:
+    """The user's strategy, given those of the offered arguments and the strategy's params that it names."""
+    assert spec.implementation is not None
+    factory = usercode.load(spec.implementation, spec.base_dir)
+    accepted = _argument_names(factory)
+    built = factory(
+        **{key: value for key, value in (spec.strategy.params | offered).items() if key in accepted}
+    )
+    if not isinstance(built, base):
+        raise FLTestError(
+            f"{spec.implementation} must be a {base.__module__}.{base.__name__} on {spec.framework}"
+        )
+    return built
+
+
+def _argument_names(factory: Any) -> set[str]:
+    functions = [factory]
+    if inspect.isclass(factory):
+        functions = [
+            vars(parent)["__init__"] for parent in factory.__mro__[:-1] if "__init__" in vars(parent)
+        ]
+    names: set[str] = set()
+    for function in functions:
+        parameters = inspect.signature(function).parameters
+        names.update(parameters)
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+            break
+    return names

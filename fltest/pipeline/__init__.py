@@ -1,0 +1,1 @@
+"""What the Snakefile imports, starting Snakemake, and starting a cell."""

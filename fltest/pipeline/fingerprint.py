@@ -1,0 +1,119 @@
+"""What, beside its spec, can change a cell's result."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from fltest._base import usercode
+from fltest._base.errors import FLTestError
+from fltest._base.seeds import stable_hash
+from fltest.cell.environment import (
+    Environment,
+    describe_environment,
+    distributions_used,
+    frameworks_used,
+    source_digest,
+    versions_used,
+)
+from fltest.core.backends import BACKENDS
+from fltest.core.datasets import BUNDLED, BUNDLED_FILE, DATASETS
+from fltest.core.spec import RunSpec, code_references
+
+_REQUIREMENTS = {"flwr": "'flwr[simulation]'", "ray": "'flwr[simulation]'"}
+
+
+def interpreter(spec: RunSpec) -> str:
+    # Not resolved: an environment's python is a link, and its own path is what selects the environment.
+    return (
+        os.path.normpath(Path(spec.base_dir, Path(spec.python).expanduser()))
+        if spec.python
+        else sys.executable
+    )
+
+
+def data_source(spec: RunSpec) -> Path:
+    if spec.dataset == BUNDLED:
+        return BUNDLED_FILE
+    if spec.dataset in DATASETS:
+        return Path(spec.dataset_cache_path).expanduser().absolute()
+    return Path(spec.base_dir, spec.dataset)
+
+
+def _md5(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
+class Fingerprints:
+    """Each interpreter, dataset and user file is looked at once."""
+
+    def __init__(self) -> None:
+        self._environments: dict[str | None, Environment] = {}
+        self._data_keys: dict[tuple[str, str], str] = {}
+        self._code: dict[str, str] = {}
+
+    def of(self, spec: RunSpec, *, audit: bool) -> str:
+        environment = self._environment(spec)
+        sources = [environment["sources"][part] for part in ("shared", *frameworks_used(spec))]
+        references = code_references(spec)
+        for name in references:
+            if name not in self._code:
+                self._code[name] = usercode.source_digest(name, spec.base_dir)
+        code = [self._code[name] for name in references]
+        return stable_hash(
+            [sources, versions_used(spec, environment["versions"]), self.data_key(spec), code, audit]
+        )[:12]
+
+    def data_key(self, spec: RunSpec) -> str:
+        """Names the folder of prepared arrays."""
+        key = (spec.dataset, spec.dataset_cache_path)
+        if key not in self._data_keys:
+            source, known = data_source(spec), DATASETS.get(spec.dataset)
+            if known and known.md5:
+                files = {source / known.folder / name: published for name, published in known.md5.items()}
+                sums = [_md5(file) if file.is_file() else published for file, published in files.items()]
+            else:
+                sums = [_md5(source)]
+            slug = re.sub(r"\W", "_", Path(spec.dataset).stem, flags=re.ASCII)[:40]
+            self._data_keys[key] = (
+                f"{slug}-{stable_hash([sums, source_digest('training/prepare.py', 'core/datasets.py')])[:12]}"
+            )
+        return self._data_keys[key]
+
+    def missing_package(self, spec: RunSpec) -> str | None:
+        if spec.framework not in BACKENDS:
+            return None
+        installed = self._environment(spec)["versions"]
+        name = next((name for name in distributions_used(spec) if name not in installed), None)
+        if name is None:
+            return None
+        extra = BACKENDS[spec.framework].extra if name in ("flwr", "ray", "nvflare") else None
+        return (
+            f"runs: {spec.framework} needs {name}, which is not installed: "
+            f"{spec.python or 'python'} -m pip install {_REQUIREMENTS.get(name, name)}"
+            + (f" (FLTest's extra [{extra}])" if extra else "")
+        )
+
+    def _environment(self, spec: RunSpec) -> Environment:
+        if spec.python not in self._environments:
+            self._environments[spec.python] = _probe(spec) if spec.python else describe_environment()
+        return self._environments[spec.python]
+
+
+def _probe(spec: RunSpec) -> Environment:
+    command = [interpreter(spec), "-P", "-m", "fltest.cell", "--probe"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
+        if done.returncode == 0:
+            return json.loads(done.stdout)
+        reason = done.stderr.strip().rpartition("\n")[2]
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        reason = str(error)
+    raise FLTestError(
+        f"runs: python {spec.python} cannot run a cell ({reason}); it needs Python 3.11 or later "
+        "with FLTest installed, and its path is relative to the config"
+    )

@@ -1,0 +1,135 @@
+"""From a plan's stored cells to its reports."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from fltest._base.errors import FLTestError
+from fltest._base.files import write_atomically
+from fltest.core.records import FAILURE_FILE, CellRecord
+from fltest.core.reports import Outcome, Report, RunResult, read_report, summarise
+from fltest.core.spec import aggregation_source, effective_settings
+from fltest.pipeline.plan import KINDS, PAGES, Cell, Plan
+from fltest.reporting.overview import Overview
+from fltest.testing.audits import audit_outcomes
+from fltest.testing.causes import group_causes
+from fltest.testing.differential import cross_framework, determinism
+from fltest.testing.expected import accept_known
+from fltest.testing.metamorphic import check_sweep
+from fltest.testing.pitfalls import find_pitfalls
+
+DATA_ERROR_FILE = "error.log"
+
+
+class Judge:
+    """`errors` says, by folder, why a cell could not even write its failure."""
+
+    def __init__(self, plan: Plan, errors: Mapping[str, str] | None = None) -> None:
+        self._plan = plan
+        self._errors = {} if errors is None else errors
+        self._results: dict[str, RunResult] = {}
+        self._reports: dict[str, Report | None] = {}
+
+    def result(self, cell: Cell) -> RunResult:
+        if cell.folder not in self._results:
+            spec = cell.spec
+            record = cell.stored() or cell.stored(FAILURE_FILE) or self._unfinished(cell)
+            self._results[cell.folder] = RunResult.model_construct(
+                **dict(record),
+                run_name=spec.run_name,
+                logical_key=spec.logical_key,
+                engine="loop" if spec.framework == "reference" else spec.engine,
+                aggregation=aggregation_source(spec),
+                num_classes=spec.num_classes,
+                folder=cell.folder,
+            )
+        return self._results[cell.folder]
+
+    def _unfinished(self, cell: Cell) -> CellRecord:
+        data_log = Path(cell.data_folder, DATA_ERROR_FILE)
+        error = self._errors.get(cell.folder) or (data_log.exists() and data_log.read_text("utf-8"))
+        return CellRecord(
+            run_id=cell.spec.run_id,
+            framework=cell.spec.framework,
+            status="failed",
+            error=error or "its job left no result; see Snakemake's log, and on a cluster the job's own",
+            duration_seconds=0,
+            params=effective_settings(cell.spec),
+            final={},
+            history={},
+        )
+
+    def report(self, kind: str) -> Report:
+        plan, testing = self._plan, self._plan.config.testing
+        runs = [self.result(cell) for cell in (plan.points if kind == "metamorphic" else plan.grid)]
+        rule: dict[str, object] = {}
+        outcomes: list[Outcome] = []
+        metric, tolerance = testing.differential.metric, testing.differential.limit
+        if kind == "determinism":
+            metric, tolerance = testing.determinism.metric, testing.determinism.tolerance
+        if kind == "metamorphic":
+            by_id = {run.run_id: run for run in runs}
+            outcomes = [
+                check_sweep(sweep, [by_id[spec.run_id] for spec in sweep.specs]) for sweep in plan.sweeps
+            ]
+        elif plan.needs_repeats(kind):
+            rule = {"mode": "determinism", "metric": metric, "tolerance": tolerance}
+            outcomes = determinism(
+                runs, [self.result(cell.repeated()) for cell in plan.grid], metric, tolerance
+            )
+        elif kind == "differential":
+            rule = {"mode": "cross_framework", "metric": metric, "tolerance": tolerance}
+            outcomes = cross_framework(runs, metric, tolerance)
+        outcomes = accept_known(outcomes + audit_outcomes(runs), runs, testing.expected, metric, tolerance)
+        return Report.model_validate(
+            {
+                "title": f"{plan.config.name}: {kind}",
+                "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
+                "kind": kind,
+                "experiment": plan.experiment,
+                "summary": summarise(outcomes),
+                **rule,
+                "outcomes": outcomes,
+                "causes": group_causes(outcomes, runs),
+                "pitfalls": find_pitfalls(plan.config, plan.specs) if kind == "run" else [],
+                "runs": runs,
+            }
+        )
+
+    def write_report(self, kind: str) -> None:
+        report = self.report(kind)
+        write_atomically(Path(self._plan.report_path(kind)), report.model_dump_json(indent=1))
+        self._reports[kind] = report
+
+    def current_report(self, kind: str) -> Report | None:
+        """The report on disk, if it is of this very experiment."""
+        if kind not in self._reports:
+            try:
+                report = read_report(self._plan.report_path(kind))
+                self._reports[kind] = report if report.experiment == self._plan.experiment else None
+            except (OSError, FLTestError):
+                self._reports[kind] = None
+        return self._reports[kind]
+
+    def withdraw(self, kind: str) -> None:
+        """Remove a report, and the pages that quote it."""
+        for path in (self._plan.report_path(kind), *(self._plan.stem + suffix for suffix in PAGES)):
+            Path(path).unlink(missing_ok=True)
+        self._reports[kind] = None
+
+    def overview(self, *kinds: str) -> Overview:
+        return Overview([report for kind in kinds if (report := self.current_report(kind))])
+
+    def write_pages(self) -> None:
+        # Imported here, so that a cached rerun does not pay for them.
+        from fltest.reporting.exports import junit_xml, tidy_csv
+        from fltest.reporting.page import html_page
+
+        overview, name, stem = self.overview(*KINDS), self._plan.config.name, self._plan.stem
+        contents = (
+            html_page(name, overview, Path(stem).parent),
+            tidy_csv(overview),
+            junit_xml(name, overview),
+        )
+        for suffix, content in zip(PAGES, contents, strict=True):
+            write_atomically(Path(stem + suffix), content)

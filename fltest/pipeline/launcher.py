@@ -1,0 +1,81 @@
+"""Starting a cell's process: forked from a warm one, or in a new interpreter."""
+
+import importlib.machinery
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from fltest.cell.run import OS_ERROR_BASE, run_forked
+from fltest.cell.sandbox import ENVIRONMENT, PRELOAD
+from fltest.core.backends import BACKENDS
+from fltest.core.records import LOG_FILE, SPEC_FILE, Job
+from fltest.core.spec import RunSpec
+from fltest.pipeline.fingerprint import interpreter
+
+# A repeat gets another hash seed, so that a result that depends on the order of a set shows.
+FIRST_HASH_SEED, REPEAT_HASH_SEED = "1", "2"
+
+
+def _worth_preloading(spec: RunSpec) -> list[str]:
+    modules = [BACKENDS[spec.framework].module] if spec.framework in BACKENDS else []
+    if spec.framework == "nvflare":
+        modules.append(f"fltest.frameworks.nvflare.{spec.engine}")
+        if spec.strategy.name in ("fedavgm", "fedadagrad", "fedadam"):
+            modules.append("torch._dynamo")  # FedOpt's torch.optim classes import it
+    elif spec.framework.startswith("flwr") and spec.engine == "inprocess":
+        modules.append("fltest.frameworks.flower.inprocess")
+    return [*modules, "torchvision"] if spec.model_name == "ResNet18" else modules
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self._is_warm = False
+        # Every cell holds the reading end, and stops when the writing end closes, however this process ends.
+        self._lifeline, self._hold = multiprocessing.Pipe(duplex=False)
+
+    def warm_up(self, specs: Iterable[RunSpec]) -> None:
+        """Start the standard library's fork server, with what these cells would import."""
+        modules = sorted({module for spec in specs for module in _worth_preloading(spec)})
+        os.environ.update(
+            ENVIRONMENT, PYTHONHASHSEED=FIRST_HASH_SEED, PYTHONSAFEPATH="1", **{PRELOAD: " ".join(modules)}
+        )
+        # multiprocessing runs the main script again in each child, unless it looks like `python -m package`.
+        sys.modules["__main__"].__spec__ = importlib.machinery.ModuleSpec("snakemake.__main__", None)
+        multiprocessing.set_forkserver_preload(["fltest.cell.warm"])
+        multiprocessing.forkserver.ensure_running()
+        self._is_warm = True
+
+    def stop_all(self) -> None:
+        self._hold.close()
+
+    def run(self, folder: Path) -> int:
+        """Run the cell whose spec.json is in the folder, and return its exit status."""
+        job = Job.model_validate_json((folder / SPEC_FILE).read_bytes())
+        if self._is_warm and not job.repeat and not job.spec.python:
+            process = multiprocessing.get_context("forkserver").Process(
+                target=run_forked, args=(folder, self._lifeline)
+            )
+            process.start()
+            process.join()
+            status = process.exitcode
+            process.close()
+            return 1 if status is None else status
+        seed = REPEAT_HASH_SEED if job.repeat else FIRST_HASH_SEED
+        with (folder / LOG_FILE).open("wb") as log:
+            return subprocess.call(
+                [interpreter(job.spec), "-P", "-m", "fltest.cell", "--lifeline", folder],
+                stdin=self._lifeline.fileno(),
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **ENVIRONMENT, "PYTHONHASHSEED": seed},
+            )
+
+
+def describe_status(status: int, folder: Path) -> str:
+    if OS_ERROR_BASE < status < 255:
+        return f"cannot write in {folder} or in the temporary folder: {os.strerror(status - OS_ERROR_BASE)}"
+    return f"the cell's process ended with status {status}"

@@ -1,0 +1,164 @@
+"""Which cells a config needs, where they lie, and which reports they make."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from fltest._base.errors import ConfigError, FLTestError
+from fltest._base.seeds import stable_hash
+from fltest.cell.environment import source_digest
+from fltest.core.orchestrator import specs_in
+from fltest.core.records import METRICS_FILE, CellRecord, read_cell
+from fltest.core.sampling import Space
+from fltest.core.schema import Config
+from fltest.core.spec import RunSpec
+from fltest.core.sweeps import sweeps_of
+from fltest.pipeline.fingerprint import Fingerprints
+
+RESULTS = "results"
+KINDS = ("run", "differential", "determinism", "metamorphic")
+PAGES = (".html", ".csv", ".junit.xml")
+
+
+@dataclass(frozen=True)
+class Cell:
+    spec: RunSpec
+    name: str  # the run_id and the fingerprint
+    data_key: str
+    audit: bool
+    repeat: bool = False
+
+    @property
+    def folder(self) -> str:
+        return f"{RESULTS}/{'repeats' if self.repeat else 'cells'}/{self.name}"
+
+    @property
+    def metrics(self) -> str:
+        return f"{self.folder}/{METRICS_FILE}"
+
+    @property
+    def data_folder(self) -> str:
+        return f"{RESULTS}/data/{self.data_key}"
+
+    def repeated(self) -> "Cell":
+        return Cell(self.spec, self.name, self.data_key, self.audit, repeat=True)
+
+    def stored(self, file: str = METRICS_FILE) -> CellRecord | None:
+        """None for a file that is absent, damaged, or not this cell's."""
+        try:
+            record = read_cell(f"{self.folder}/{file}")
+        except (OSError, FLTestError):
+            return None
+        is_whole = (record.status == "success") == (file == METRICS_FILE) and (
+            record.audit is not None
+        ) == self.audit
+        return record if is_whole and record.run_id == self.spec.run_id else None
+
+
+class Plan:
+    """`command` is "run", "diff", "metamorphic", or "all" for whichever checks the config names."""
+
+    def __init__(
+        self,
+        config: Config,
+        command: str,
+        output: str | Path = "reports",
+        fingerprints: Fingerprints | None = None,
+    ) -> None:
+        self.config = config
+        self.command = command
+        self.stem = str(Path(output, config.name))
+        self._fingerprints = fingerprints or Fingerprints()
+        space = Space(config)
+        self.specs = specs_in(space)
+        self.coverage = space.coverage()
+        self.sweeps = [
+            sweep for relation in config.testing.metamorphic for sweep in sweeps_of(config, relation)
+        ]
+        try:
+            self.grid = self._cells(self.specs)
+            self.points = self._cells(spec for sweep in self.sweeps for spec in sweep.specs)
+        except FLTestError as error:
+            raise ConfigError(config._source, str(error)) from None
+
+    def _cells(self, specs: Iterable[RunSpec]) -> list[Cell]:
+        """Specs that share a run_id train and report once."""
+        audit, prints = self.config.testing.audit.enabled, self._fingerprints
+        cells: dict[str, Cell] = {}
+        for spec in specs:
+            if spec.run_id not in cells:
+                name = f"{spec.run_id}-{prints.of(spec, audit=audit)}"
+                cells[spec.run_id] = Cell(spec, name, prints.data_key(spec), audit)
+        return list(cells.values())
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        testing = self.config.testing
+        if self.command in ("run", "metamorphic"):
+            return [self.command]
+        parity = testing.differential.enabled and (
+            self._can_compare or "differential" in testing.model_fields_set
+        )
+        wanted = {
+            "run": True,
+            "differential": parity,
+            "determinism": testing.determinism.enabled,
+            "metamorphic": self.command == "all" and bool(self.sweeps),
+        }
+        return [kind for kind in KINDS if wanted[kind]]
+
+    @cached_property
+    def _can_compare(self) -> bool:
+        sizes = Counter(cell.spec.logical_key for cell in self.grid)
+        return self.config.testing.differential.mode == "determinism" or max(sizes.values()) > 1
+
+    def needs_repeats(self, kind: str) -> bool:
+        return kind == "determinism" or (
+            kind == "differential" and self.config.testing.differential.mode == "determinism"
+        )
+
+    def cells_for(self, *kinds: str) -> list[Cell]:
+        cells = list(self.grid) if set(kinds) - {"metamorphic"} else []
+        if any(map(self.needs_repeats, kinds)):
+            cells += [cell.repeated() for cell in self.grid]
+        if "metamorphic" in kinds:
+            cells += self.points
+        return list({cell.folder: cell for cell in cells}.values())
+
+    def report_path(self, kind: str) -> str:
+        return f"{self.stem}_{kind}.json"
+
+    @cached_property
+    def experiment(self) -> str:
+        """Changes whenever a report of this config would."""
+        cells = [(cell.name, cell.spec.run_name) for cell in (*self.grid, *self.points)]
+        code = source_digest(
+            "core/*.py", "pipeline/*.py", "testing/*.py", "reporting/*.py", "reporting/templates/*"
+        )
+        return stable_hash([self.config.model_dump_json(warnings=False), cells, code])
+
+    def missing_packages(self) -> list[str]:
+        specs = {
+            (s.framework, s.python, s.engine, s.model_name): s
+            for s in (c.spec for c in self.cells_for(*self.kinds))
+        }
+        return list(dict.fromkeys(filter(None, map(self._fingerprints.missing_package, specs.values()))))
+
+    def check_runnable(self) -> None:
+        """Raises what would make the command pointless, before anything trains."""
+        problems = self.missing_packages()
+        testing = self.config.testing
+        if self.command == "metamorphic" and not self.sweeps:
+            problems.append("testing.metamorphic: there is no relation to check; add one")
+        if self.command == "diff" and not testing.determinism.enabled:
+            if not testing.differential.enabled:
+                problems.append("nothing to compare: testing.differential is not enabled; use `fltest run`")
+            elif not self._can_compare:
+                problems.append(
+                    "nothing to compare: no two runs differ in framework, engine or interpreter alone; "
+                    "add an entry to runs, or use `fltest run`"
+                )
+        if problems:
+            raise ConfigError(self.config._source, *problems)

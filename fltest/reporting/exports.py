@@ -1,0 +1,55 @@
+"""JUnit XML and a tidy CSV."""
+
+from typing import Any
+
+import pandas
+from junitparser import Failure, JUnitXml, Skipped, TestCase, TestSuite
+
+from fltest.core.labels import show
+from fltest.reporting.overview import Overview, printable
+
+
+def junit_xml(name: str, overview: Overview) -> bytes:
+    document = JUnitXml(printable(name))
+    for check, outcomes in overview.by_check.items():
+        cases = []
+        for outcome in outcomes:
+            case = TestCase(printable(outcome.name), classname=printable(f"{name}.{check}"))
+            detail = printable(
+                "\n".join([outcome.detail, *(f"warning: {text}" for text in outcome.warnings)])
+            )
+            if kind := {"FAIL": Failure, "SKIP": Skipped, "XFAIL": Skipped}.get(outcome.status):
+                result = kind(detail.partition("\n")[0], outcome.status)
+                result.text = detail
+                case.result = [result]
+            else:
+                case.system_out = detail
+            cases.append(case)
+        suite = TestSuite(check)
+        suite.add_testcases(cases)
+        document.add_testsuite(suite)
+    document.update_statistics()
+    return document.tostring()
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(value, str | list | dict):
+        return value
+    text = show(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def tidy_csv(overview: Overview) -> bytes:
+    """A row for each run and round. A run that finished no round keeps one row."""
+    rows = []
+    for run in overview.runs.values():
+        facts = run.model_dump(include={"run_id", "run_name", "framework", "aggregation", "status"})
+        facts = {key: _as_text(value) for key, value in (facts | run.params | {"engine": run.engine}).items()}
+        ratios = run.audit.error_over_bound if run.audit else {}
+        rows += [
+            {**facts, "round": round, **metrics, "audit_error_over_bound": ratios.get(round)}
+            for round, metrics in run.history.items()
+        ] or [facts]
+    # The BOM makes Excel read UTF-8; `object` keeps whole numbers whole in columns with gaps.
+    return pandas.DataFrame(rows, dtype=object).to_csv(index=False).encode("utf-8-sig")

@@ -1,0 +1,106 @@
+"""Several JSON reports of one experiment as one view, which every format renders."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fltest.core.labels import show
+from fltest.core.records import ARRAYS_FOLDER, LOG_FILE
+from fltest.core.reports import Outcome, Report, RunResult, summarise
+from fltest.testing.causes import group_causes
+
+MARKS = {"PASS": "✓", "FAIL": "✗", "SKIP": "–", "XFAIL": "≈", "XPASS": "!"}
+_SEVERITY = ["SKIP", "PASS", "XPASS", "XFAIL", "FAIL"]
+
+
+def printable(text: str) -> str:
+    """Control characters would drive a terminal, and are not allowed in XML."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", "\ufffd", text)
+
+
+def check_name(outcome: Outcome) -> str:
+    return "determinism" if outcome.evidence.get("mode") == "determinism" else outcome.test_type
+
+
+def worst(statuses: Sequence[str]) -> str:
+    return max(statuses, key=_SEVERITY.index, default="SKIP")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The outcomes that share a cause."""
+
+    outcomes: list[Outcome]
+    scope: str
+    advice: str
+
+
+class Overview:
+    def __init__(self, reports: Sequence[Report]) -> None:
+        self.reports = reports
+        self.runs: dict[str, RunResult] = {}
+        outcomes: dict[tuple[object, ...], Outcome] = {}
+        for report in reports:
+            for run in report.runs:
+                self.runs.setdefault(run.run_id, run)
+            for outcome in report.outcomes:
+                # A cell's audit stands in several reports, under labels that may differ.
+                name = outcome.status if outcome.test_type == "audit" else (outcome.name, outcome.detail)
+                outcomes.setdefault((check_name(outcome), name, *outcome.evidence["run_ids"]), outcome)
+        self.outcomes = list(outcomes.values())
+        self.summary = summarise(self.outcomes)
+        self.passed = not self.summary["FAIL"]
+        self.verdict = "PASS" if self.passed else "FAIL"
+
+    @cached_property
+    def audits(self) -> dict[str, Outcome]:
+        return {
+            outcome.evidence["run_ids"][0]: outcome
+            for outcome in self.outcomes
+            if outcome.test_type == "audit" and outcome.status != "XPASS"
+        }
+
+    @cached_property
+    def by_check(self) -> dict[str, list[Outcome]]:
+        grouped = defaultdict(list)
+        for outcome in self.outcomes:
+            grouped[check_name(outcome)].append(outcome)
+        return dict(grouped)
+
+    @cached_property
+    def failures(self) -> list[Failure]:
+        """The audit's diagnoses come last, where a reader of a terminal looks first."""
+        failures = []
+        for cause in group_causes(self.outcomes, list(self.runs.values())):
+            outcomes = [self.outcomes[place] for place in cause.outcomes]
+            scope = ", ".join(f"{name} {show(value)}" for name, value in cause.common.items())
+            failures.append(
+                Failure(outcomes, f"only with {scope}" if scope else "", self._advice(outcomes[0]))
+            )
+        return sorted(failures, key=lambda failure: failure.outcomes[0].test_type == "audit")
+
+    def _advice(self, outcome: Outcome) -> str:
+        runs = [self.runs[run_id] for run_id in outcome.evidence["run_ids"]]
+        if crashed := [run for run in runs if run.status != "success"]:
+            return f"read {crashed[0].folder}/{LOG_FILE}; the cell is tried again on the next run"
+        if outcome.test_type == "audit":
+            return f"`fltest shrink` makes a minimal config; the round's arrays are in {runs[0].folder}/{ARRAYS_FOLDER}"
+        if outcome.evidence["cause"] == "cell_failed":
+            return f"read {outcome.evidence['repeat_folder']}/{LOG_FILE}"
+        if any(run.audit and run.audit.finding for run in runs):
+            return "see the audit's diagnosis of these cells"
+        if outcome.evidence["cause"] == "metric_missing":
+            return "add the attack or the `metrics` entry that produces this metric"
+        if outcome.evidence["cause"] == "not_finite":
+            return "training diverged; lower client_lr or the strength of the attack"
+        if check_name(outcome) == "determinism":
+            return "look for `reply_order: arrival`, or for randomness in your own code that is not seeded"
+        if outcome.test_type == "metamorphic":
+            return "try other seeds to tell noise from a trend"
+        if all(run.audit for run in runs):
+            return (
+                "every audit passed, so this is rounding or noise that training amplified; compare the curves"
+            )
+        return "turn testing.audit on to find the round and the cause"

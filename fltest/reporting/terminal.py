@@ -1,0 +1,160 @@
+"""The final table. Users' text is always printed as `Text`, which rich does not read as markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fltest.core.knobs import DEFAULTS, written
+from fltest.core.labels import Params, show, varying_knobs
+from fltest.core.reports import Outcome, Pitfall, RunResult, summarise
+from fltest.reporting.overview import MARKS, Overview, check_name, printable
+
+MAX_ROWS = 20
+MAX_LISTED = 8
+STYLES = {"PASS": "green", "FAIL": "bold red", "SKIP": "dim", "XFAIL": "yellow", "XPASS": "yellow"}
+_ALWAYS_STATED = ("dataset", "data_distribution", "model_name", "num_clients", "num_rounds", "strategy")
+_INDENT = " " * 8
+
+
+def make_console() -> Console:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    return Console(width=None if sys.stdout.isatty() else 400, highlight=False)
+
+
+def say(console: Console, text: str = "", style: str = "") -> None:
+    console.print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(str(cell))) for cell in row))
+    console.print(table)
+
+
+def status_text(status: str) -> Text:
+    return Text(f"{MARKS[status]} {status}", STYLES[status])
+
+
+def print_grid(
+    console: Console, settings: Sequence[Params], headers: Sequence[str], rows: Sequence[Sequence[Any]]
+) -> None:
+    """The first header and cell name the run. `rows` may be the last few of `settings`."""
+    varying = varying_knobs(settings)
+    shared = {name: value for params in settings for name, value in params.items() if name not in varying}
+    stated = [
+        f"{name} {show(value)}"
+        for name, value in shared.items()
+        if name in (*_ALWAYS_STATED, "engine") or show(value) != show(written(DEFAULTS[name]))
+    ]
+    say(console, ", ".join(stated), "dim")
+    knobs = [
+        [show(params.get(name, "")) for name in varying] for params in settings[len(settings) - len(rows) :]
+    ]
+    print_table(
+        console,
+        [headers[0], *varying, *headers[1:]],
+        ([row[0], *values, *row[1:]] for row, values in zip(rows, knobs, strict=True)),
+    )
+
+
+def print_overview(console: Console, overview: Overview) -> None:
+    _print_runs(console, overview)
+    for check, outcomes in overview.by_check.items():
+        _print_unfailed(console, check, outcomes)
+    failures = overview.failures
+    if len(failures) > MAX_LISTED:
+        say(console, f"{len(failures) - MAX_LISTED} more causes of failure are in the HTML report")
+    for failure in failures[-MAX_LISTED:]:
+        shown = failure.outcomes if overview.summary["FAIL"] <= MAX_LISTED else failure.outcomes[:1]
+        say(console)
+        for outcome in shown:
+            _print_outcome(console, outcome)
+        more = len(failure.outcomes) - len(shown)
+        if notes := [
+            note for note in (f"{more} more fail the same way" if more else "", failure.scope) if note
+        ]:
+            say(console, _INDENT + "; ".join(notes))
+        say(console, f"{_INDENT}next: {failure.advice}")
+    say(console)
+    say(console, f"{overview.verdict}: {_counts(overview.summary)}", STYLES[overview.verdict])
+
+
+def _counts(summary: dict[str, int]) -> str:
+    return (
+        ", ".join(f"{count} {status}" for status, count in summary.items() if count)
+        or "no check was asked for"
+    )
+
+
+def _number(value: object) -> str:
+    if not isinstance(value, float):
+        return "NaN"
+    return f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3g}"
+
+
+def _print_runs(console: Console, overview: Overview) -> None:
+    def status(run: RunResult) -> str:
+        return overview.audits[run.run_id].status if run.run_id in overview.audits else "SKIP"
+
+    runs = sorted(overview.runs.values(), key=lambda run: status(run) == "FAIL")
+    extra = ("attack_success_rate", "per_client_acc_min", "reconstruction_psnr", "membership_inference_auc")
+    metrics = ["accuracy", "loss", *(name for name in extra if any(name in run.final for run in runs))]
+    rows = [
+        [
+            run.run_name + (" (supplied)" if run.aggregation == "supplied" else ""),
+            *(_number(run.final[name]) if name in run.final else "" for name in metrics),
+            f"{run.duration_seconds:.1f}",
+            status_text(status(run)) if run.status == "success" else Text("✗ crashed", STYLES["FAIL"]),
+        ]
+        for run in runs[-MAX_ROWS:]
+    ]
+    print_grid(console, [run.params for run in runs], ["run", *metrics, "seconds", "audit"], rows)
+    if len(runs) > MAX_ROWS:
+        say(console, f"and {len(runs) - MAX_ROWS:,} more cells, in the HTML report and the CSV", "dim")
+
+
+def _print_unfailed(console: Console, check: str, outcomes: list[Outcome]) -> None:
+    """Each is listed while they are few. Plain audit passes stand in the table."""
+    notable = [o for o in outcomes if o.status in ("XFAIL", "XPASS") or (o.warnings and o.status != "FAIL")]
+    listed = [outcome for outcome in outcomes if outcome.status != "FAIL"]
+    say(console)
+    if check == "audit" or len(listed) > MAX_LISTED:
+        warned = sum(bool(outcome.warnings) for outcome in outcomes)
+        say(
+            console,
+            f"{check}: {_counts(summarise(outcomes))}" + (f"; {warned} with a warning" if warned else ""),
+        )
+        listed = sorted(notable, key=lambda outcome: outcome.status != "XPASS")[: MAX_LISTED // 2]
+    for outcome in listed:
+        _print_outcome(console, outcome)
+
+
+def _print_outcome(console: Console, outcome: Outcome) -> None:
+    head = Text.assemble(
+        "[", status_text(outcome.status), "] ", printable(f"{check_name(outcome)}: {outcome.name}")
+    )
+    console.print(head, soft_wrap=True)
+    for line in outcome.detail.splitlines()[:MAX_LISTED]:
+        say(console, _INDENT + line)
+    for warning in outcome.warnings:
+        say(console, f"{_INDENT}warning: {warning}", "yellow")
+
+
+def print_pitfalls(console: Console, pitfalls: Sequence[Pitfall]) -> None:
+    for pitfall in pitfalls:
+        say(console, f"[{pitfall.severity}] {pitfall.id}: {pitfall.message}", "bold")
+        for line in pitfall.fragment.splitlines():
+            say(console, _INDENT + line)
+    say(
+        console,
+        f"{len(pitfalls)} pitfall(s); a fragment's keys replace the config's" if pitfalls else "no pitfalls",
+    )

@@ -1,0 +1,1 @@
+"""Checks as pure functions: records in, outcomes out."""

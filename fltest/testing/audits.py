@@ -1,0 +1,60 @@
+"""Each cell's audit as an outcome."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fltest.core.labels import Labeller
+from fltest.core.records import Finding
+from fltest.core.reports import Outcome, RunResult
+from fltest.testing.values import crash_cause
+
+MAX_WEIGHTS_SHOWN = 12
+
+
+def audit_outcomes(runs: Sequence[RunResult]) -> list[Outcome]:
+    """A failed cell gets a FAIL even with the audit off, so that no summary hides it."""
+    label = Labeller(run.params for run in runs)
+    return [_outcome(run, label(run.params)) for run in runs if run.audit or run.status != "success"]
+
+
+def _outcome(run: RunResult, label: str) -> Outcome:
+    evidence: dict[str, Any] = {"run_ids": [run.run_id]}
+    finding = run.audit.finding if run.audit else None
+    lines = []
+    if finding:
+        evidence |= finding.model_dump(exclude_none=True)
+        lines += describe(finding)
+    if run.status != "success" and not (finding and finding.message in (run.error or "")):
+        evidence.setdefault("cause", crash_cause(run))
+        lines.append(f"the cell failed: {run.error}")
+    if not lines:
+        assert run.audit is not None
+        ratios = [ratio for ratio in run.audit.error_over_bound.values() if ratio is not None]
+        worst = f"; the largest error is {max(ratios):.2f} of its bound" if ratios else ""
+        lines.append(f"{len(ratios)} of {len(run.history)} aggregates checked{worst}")
+    supplied = " (supplied)" if run.aggregation == "supplied" else ""
+    return Outcome(
+        test_type="audit",
+        name=f"{run.run_name}{supplied} {label}",
+        status="FAIL" if "cause" in evidence else "PASS",
+        detail="\n".join(lines),
+        evidence=evidence,
+        warnings=run.audit.warnings if run.audit else [],
+    )
+
+
+def describe(finding: Finding) -> list[str]:
+    lines = [f"round {finding.round}, {finding.stage}: {finding.message}"]
+    if finding.expected_weights and finding.found_weights:
+        expected, found = finding.expected_weights, finding.found_weights
+        gap = max(abs(first - second) for first, second in zip(expected, found, strict=True))
+        digits = 2 if gap >= 0.01 else 4
+        lines.append(f"expected {_weights(expected, digits)}, found {_weights(found, digits)}")
+    if finding.error is not None:
+        lines.append(f"{finding.tensor} is off by {finding.error:.2g} (bound {finding.bound:.2g})")
+    return lines
+
+
+def _weights(weights: list[float], digits: int) -> str:
+    shown = " ".join(f"{weight:z.{digits}f}" for weight in weights[:MAX_WEIGHTS_SHOWN])
+    return shown + (" …" if len(weights) > MAX_WEIGHTS_SHOWN else "")

@@ -1,0 +1,98 @@
+"""Differential testing: do runs that should agree, agree?"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from fltest.core.labels import Labeller
+from fltest.core.reports import Outcome, RunResult, Status
+from fltest.testing.values import chance_warnings, exceeds, unusable, value_of
+
+__all__ = ["cross_framework", "determinism"]
+
+
+def cross_framework(
+    runs: Sequence[RunResult], metric: str = "accuracy", tolerance: float = 0.05
+) -> list[Outcome]:
+    """One outcome for each logical group: PASS when max − min of the final metric is within the tolerance."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.logical_key].append(run)
+    label = Labeller(run.params for run in runs)
+    return [
+        _compare(f"{label(group[0].params)} :: {[run.run_name for run in group]}", group, metric, tolerance)
+        for group in groups.values()
+    ]
+
+
+def determinism(
+    runs: Sequence[RunResult], repeats: Sequence[RunResult], metric: str = "accuracy", tolerance: float = 1e-4
+) -> list[Outcome]:
+    """One outcome for each run and its repeat, in the same order."""
+    label = Labeller(run.params for run in runs)
+    outcomes = []
+    for run, repeat in zip(runs, repeats, strict=True):
+        repeat = repeat.model_copy(update={"run_name": f"the repeat of {run.run_name}"})
+        outcome = _compare(f"{run.run_name} {label(run.params)} :: twice", [run, repeat], metric, tolerance)
+        outcome.evidence |= {"mode": "determinism", "run_ids": [run.run_id], "repeat_folder": repeat.folder}
+        if run.status == repeat.status == "success":
+            _compare_weights(outcome, run, repeat)
+        outcomes.append(outcome)
+    return outcomes
+
+
+def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -> Outcome:
+    evidence: dict[str, Any] = {
+        "mode": "cross_framework",
+        "run_ids": [run.run_id for run in group],
+        "metric": metric,
+        "tolerance": tolerance,
+        "values": [run.final.get(metric) for run in group],
+    }
+    status: Status
+    warnings = []
+    if problem := unusable(group, metric):
+        status, (evidence["cause"], detail) = "FAIL", problem
+    elif len(group) == 1:
+        status, detail = "SKIP", "no other run to compare with"
+    else:
+        values = [value_of(run, metric) for run in group]
+        evidence["max_delta"] = max(values) - min(values)
+        status, detail = "PASS", f"max|Δ|={evidence['max_delta']:.4f} (tol={tolerance:g})"
+        if exceeds(max(values), min(values), tolerance):
+            status, evidence["cause"] = "FAIL", "disagreement"
+            listed = ", ".join(
+                f"{run.run_name} {value:.6g}" for run, value in zip(group, values, strict=True)
+            )
+            detail += f"\n{metric}: {listed}"
+        else:
+            warnings = chance_warnings(group)
+    return Outcome(
+        test_type="differential",
+        name=name,
+        status=status,
+        detail=detail,
+        evidence=evidence,
+        warnings=warnings,
+    )
+
+
+def _compare_weights(outcome: Outcome, run: RunResult, repeat: RunResult) -> None:
+    differing = [
+        round
+        for round, metrics in run.history.items()
+        if metrics["weights_digest"] != repeat.history[round]["weights_digest"]
+    ]
+    outcome.evidence |= {
+        "bit_identical": not differing,
+        "first_differing_round": min(differing, default=None),
+    }
+    outcome.detail += (
+        f"; weights differ from round {differing[0]}" if differing else "; weights bit-identical"
+    )
+    if not differing:
+        outcome.warnings = []  # identical weights show that it repeats, whatever it learnt
+    finding = repeat.audit and repeat.audit.finding
+    if finding and not (run.audit and run.audit.finding):
+        outcome.status, outcome.evidence["cause"] = "FAIL", finding.cause
+        outcome.detail += f"\nonly the repeat failed its audit: round {finding.round}, {finding.message}"

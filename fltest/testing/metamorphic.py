@@ -1,0 +1,64 @@
+"""Metamorphic testing: how a metric, or the weights, must respond as one parameter moves."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from fltest.core.labels import show
+from fltest.core.reports import Outcome, RunResult
+from fltest.core.sweeps import Sweep
+from fltest.testing.values import exceeds, unusable, value_of
+
+
+def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
+    relation = sweep.relation
+    evidence: dict[str, Any] = {
+        "run_ids": [run.run_id for run in runs],
+        "relation": relation.relation,
+        "parameter": relation.swept,
+        "values": sweep.values,
+        "metric": relation.metric,
+        "results": [run.final.get(relation.metric) for run in runs],
+        "tolerance": relation.tolerance,
+    }
+    if problem := unusable(runs, relation.metric):
+        evidence["cause"], detail = problem
+    else:
+        detail, breaches = (_effect if relation.relation == "has_effect" else _trend)(sweep, runs)
+        if breaches:
+            evidence["cause"] = relation.relation
+            detail += "\n" + "\n".join(breaches)
+    return Outcome(
+        test_type="metamorphic",
+        name=f"{relation.relation}: {relation.swept} on {runs[0].run_name}",
+        status="FAIL" if "cause" in evidence else "PASS",
+        detail=detail,
+        evidence=evidence,
+    )
+
+
+def _trend(sweep: Sweep, runs: Sequence[RunResult]) -> tuple[str, list[str]]:
+    relation = sweep.relation
+    points = [
+        (show(value), value_of(run, relation.metric)) for value, run in zip(sweep.values, runs, strict=True)
+    ]
+    must_not_drop = relation.direction == "non_decreasing"
+    breaches = [
+        f"it {'drops' if must_not_drop else 'rises'} by {abs(after - before):.4f} from {start} to {end}"
+        for (start, before), (end, after) in itertools.pairwise(points)
+        if exceeds(*((before, after) if must_not_drop else (after, before)), relation.tolerance)
+    ]
+    listed = ", ".join(f"{value} → {result:.4f}" for value, result in points)
+    return f"{relation.metric}: {listed} (tol={relation.tolerance:g})", breaches
+
+
+def _effect(sweep: Sweep, runs: Sequence[RunResult]) -> tuple[str, list[str]]:
+    points = [
+        (show(value), run.final["weights_digest"]) for value, run in zip(sweep.values, runs, strict=True)
+    ]
+    breaches = [
+        f"{first} and {second} give bit-identical weights: the setting does nothing"
+        for (first, one), (second, other) in itertools.combinations(points, 2)
+        if one == other
+    ]
+    return f"{len(points)} values give {len({mark for _, mark in points})} different model(s)", breaches

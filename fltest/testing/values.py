@@ -1,0 +1,45 @@
+"""One scalar from a run, or why there is none."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from fltest.core.reports import RunResult
+
+
+def crash_cause(run: RunResult) -> str:
+    """The error without its numbers, so that one fault in several cells is one cause."""
+    return "crash: " + re.sub(r"\d+(\.\d+)?", "N", (run.error or "").partition("\n")[0])[:200]
+
+
+def unusable(runs: Sequence[RunResult], metric: str) -> tuple[str, str] | None:
+    """A cause and a sentence if any run has no finite value of the metric."""
+    found = []
+    for run in runs:
+        value = run.final.get(metric)
+        if run.status != "success":
+            found.append(("cell_failed", f"{run.run_name} failed: {run.error}"))
+        elif metric not in run.final:
+            found.append(("metric_missing", f"{run.run_name} has no metric {metric}"))
+        elif not isinstance(value, int | float) or not math.isfinite(value):
+            found.append(("not_finite", f"{run.run_name} has {metric} NaN"))
+    return (found[0][0], "\n".join(dict.fromkeys(sentence for _, sentence in found))) if found else None
+
+
+def value_of(run: RunResult, metric: str) -> float:
+    value = run.final[metric]
+    assert isinstance(value, int | float)
+    return value
+
+
+def exceeds(high: float, low: float, tolerance: float) -> bool:
+    """high − low > tolerance, as decimals: in binary, 0.90 − 0.85 is a hair above 0.05."""
+    return high - low > tolerance + (4 * math.ulp(max(abs(high), abs(low))) if tolerance else 0)
+
+
+def chance_warnings(runs: Sequence[RunResult]) -> list[str]:
+    accuracies = [run.final.get("accuracy") for run in runs]
+    chance = 1 / runs[0].num_classes
+    if all(isinstance(accuracy, float) and accuracy <= chance + 0.03 for accuracy in accuracies):
+        return [f"accuracy is no better than chance ({chance:.2g}), so agreement shows nothing"]
+    return []

@@ -1,0 +1,36 @@
+"""The metrics of one global model."""
+
+import numpy as np
+
+from fltest._base.arrays import Examples, Weights, conform, digest, float_names
+from fltest.attacks import Backdoor, MembershipInference
+from fltest.core.records import Metrics
+from fltest.core.spec import RunSpec
+from fltest.training.data import Data
+from fltest.training.learner import Learner
+
+
+def evaluate(weights: Weights, round: int, spec: RunSpec, learner: Learner, data: Data) -> Metrics:
+    learner.load(weights)
+    model = conform(weights, learner.initial)
+    right, losses = learner.judge(data.test)
+    metrics: Metrics = {
+        "accuracy": float(right.mean()),
+        "loss": float(losses.mean()),
+        "gm_weight_sum": float(sum(model[name].sum(dtype=np.float64) for name in float_names(model))),
+        "weights_digest": digest(model),
+    }
+    # In reverse, so that of two attacks of a kind the first is the one measured.
+    for attack in (entry.built_in() for entry in reversed(spec.attacks)):
+        if isinstance(attack, Backdoor):
+            others = data.test.x[data.test.y != attack.target_label]
+            patched = Examples(attack.patched(others), np.full(len(others), attack.target_label))
+            metrics["attack_success_rate"] = float(learner.judge(patched)[0].mean())
+        elif isinstance(attack, MembershipInference):
+            x, y = data.shard(attack.target_client)
+            members = Examples(x[: attack.max_samples], y[: attack.max_samples])
+            metrics.update(attack.score(learner.judge(members)[1], losses[: attack.max_samples]))
+    if "per_client" in spec.metrics and round == spec.num_rounds:
+        own = [learner.judge(data.shard(client))[0].mean() for client in range(spec.num_clients)]
+        metrics |= {"per_client_acc_mean": float(np.mean(own)), "per_client_acc_min": float(np.min(own))}
+    return metrics

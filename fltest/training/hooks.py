@@ -1,0 +1,73 @@
+"""The attacks and defenses that act on one client, in order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fltest._base import usercode
+from fltest._base.arrays import Examples, Weights, conform, layout_problem
+from fltest._base.errors import FLTestError
+from fltest._base.seam import Turn
+from fltest._base.seeds import derive_rng
+from fltest.core.choices import Choice
+from fltest.core.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Hook:
+    name: str
+    actor: Any
+    turn: Turn
+
+
+def hooks_for(spec: RunSpec, client: int, round: int) -> list[Hook]:
+    """Built afresh for each turn: simulators do not keep a client in one process, so state could not last."""
+    hooks = []
+    for kind, entries in (("attack", spec.attacks), ("defense", spec.defenses)):
+        for place, entry in enumerate(entries):
+            targets = getattr(entry, "target_clients", None) or range(spec.num_clients)
+            if client in targets:
+                turn = Turn(
+                    client=client,
+                    round=round,
+                    num_clients=spec.num_clients,
+                    num_attackers=len(targets),
+                    num_classes=spec.num_classes,
+                    rng=derive_rng(spec.seed, kind, place, str(entry.params.get("seed", 0)), client, round),
+                )
+                hooks.append(Hook(entry.name, _actor(entry, spec.base_dir), turn))
+    return hooks
+
+
+def _actor(entry: Choice, base_dir: str) -> Any:
+    if built_in := entry.built_in():
+        return built_in
+    actor = usercode.load(entry.name, base_dir)(**entry.params)
+    if not hasattr(actor, "examples") and not hasattr(actor, "update"):
+        raise FLTestError(f"{entry.name} has neither an `examples` nor an `update` method")
+    return actor
+
+
+def apply_to_examples(hooks: list[Hook], examples: Examples) -> Examples:
+    for hook in hooks:
+        if hasattr(hook.actor, "examples"):
+            # Copies, so that a hook that works in place cannot reach the next round's shard.
+            x, y = hook.actor.examples(Examples(examples.x.copy(), examples.y.copy()), hook.turn)
+            examples = Examples(np.ascontiguousarray(x, np.float32), np.ascontiguousarray(y, np.int64))
+    return examples
+
+
+def apply_to_update(hooks: list[Hook], trained: Weights, received: Weights) -> Weights:
+    for hook in hooks:
+        if hasattr(hook.actor, "update"):
+            own_copy = {name: array.copy() for name, array in received.items()}
+            changed = hook.actor.update(trained, own_copy, hook.turn)
+            if not isinstance(changed, dict):
+                raise FLTestError(f"{hook.name}: `update` must return the weights to send")
+            if problem := layout_problem(
+                {name: np.asarray(array) for name, array in changed.items()}, received
+            ):
+                raise FLTestError(f"{hook.name}: in the weights that `update` returned, {problem[1]}")
+            trained = conform(changed, received)
+    return trained

@@ -1,0 +1,141 @@
+"""One torch model that is loaded, trained and evaluated through plain arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+# The functional optimizers are the classes' own arithmetic, without their import of torch._dynamo.
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from fltest._base.arrays import Examples, Weights, conform, layout_problem
+from fltest._base.errors import FLTestError
+from fltest.core.spec import RunSpec
+from fltest.training.models import build_model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the framework delivers to a client beside the weights and the round."""
+
+    lr: float
+    epochs: int
+    batch_size: int
+    proximal_mu: float = 0.0
+
+
+class Learner:
+    def __init__(self, spec: RunSpec, input_shape: tuple[int, ...]) -> None:
+        torch.set_num_threads(1)  # sums split over threads depend on their number
+        self._spec = spec
+        self.device = _usable_device(spec.device)
+        self.model = build_model(spec, input_shape).to(self.device)
+        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        named = self.model.named_parameters(remove_duplicate=False)
+        self.trainable = [name for name, parameter in named if parameter.requires_grad]
+        self.initial = self.weights()
+
+    def weights(self) -> Weights:
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.model.state_dict().items()}
+
+    def load(self, weights: Weights) -> None:
+        if problem := layout_problem(weights, self.initial):
+            raise FLTestError(f"the framework's model does not fit: {problem[1]}")
+        arrays = conform(weights, self.initial)
+        self.model.load_state_dict(
+            {n: torch.from_numpy(np.require(a, requirements="W")) for n, a in arrays.items()}
+        )
+
+    def tensors(self, examples: Examples) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.from_numpy(examples.x).to(self.device), torch.from_numpy(examples.y).to(self.device)
+
+    def train(self, examples: Examples, settings: Settings, rng: np.random.Generator) -> int:
+        """Train from the loaded weights, and return the number of steps."""
+        x, y = self.tensors(examples)
+        self._seed_dropout(int(rng.integers(2**62)))
+        step = self._optimizer(settings.lr)
+        anchors = (
+            [parameter.detach().clone() for parameter in self.parameters] if settings.proximal_mu else []
+        )
+        self.model.train()
+        steps = 0
+        for _ in range(settings.epochs):
+            for batch in self._batches(len(y), settings.batch_size, rng):
+                loss = cross_entropy(self.model(x.index_select(0, batch)), y.index_select(0, batch))
+                gradients = list(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+                with torch.no_grad():
+                    for place, anchor in enumerate(anchors):
+                        pull = self.parameters[place] - anchor
+                        gradients[place] = gradients[place].add(pull, alpha=settings.proximal_mu)
+                    step(gradients)
+                steps += 1
+        return steps
+
+    def _batches(self, count: int, size: int, rng: np.random.Generator) -> list[torch.Tensor]:
+        batches = list(torch.from_numpy(rng.permutation(count)).to(self.device).split(size))
+        if size > 1 and count > size and count % size == 1:
+            batches[-2:] = [torch.cat(batches[-2:])]  # BatchNorm cannot train on one example
+        return batches
+
+    def _seed_dropout(self, seed: int) -> None:
+        if self.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)  # torch.manual_seed also queues work for CUDA
+        else:
+            torch.manual_seed(seed)
+
+    def _optimizer(self, lr: float) -> Callable[[list[torch.Tensor]], None]:
+        spec = self._spec
+        parameters: list[torch.Tensor] = list(self.parameters)
+        if spec.optimizer == "SGD":
+            velocities: list[torch.Tensor | None] = [None] * len(parameters)
+            return lambda gradients: sgd(
+                parameters,
+                gradients,
+                velocities,
+                foreach=False,
+                lr=lr,
+                momentum=spec.client_momentum,
+                weight_decay=spec.client_weight_decay,
+                dampening=0.0,
+                nesterov=False,
+                maximize=False,
+            )
+        first, second = ([torch.zeros_like(parameter) for parameter in parameters] for _ in range(2))
+        counters = [torch.zeros(()) for _ in parameters]
+        return lambda gradients: adam(
+            parameters,
+            gradients,
+            first,
+            second,
+            [],
+            counters,
+            foreach=False,
+            lr=lr,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=spec.client_weight_decay,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    @torch.no_grad()
+    def judge(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+        """For each example, whether the loaded model is right, and its loss. NaN where the output is not finite."""
+        self.model.eval()
+        x, y = self.tensors(examples)
+        logits = torch.cat([self.model(batch) for batch in x.split(self._spec.server_batch_size)])
+        right = torch.where(logits.isfinite().all(dim=1), (logits.argmax(dim=1) == y).float(), torch.nan)
+        losses = cross_entropy(logits, y, reduction="none")
+        return right.cpu().numpy().astype(np.float64), losses.cpu().numpy().astype(np.float64)
+
+
+def _usable_device(name: str) -> torch.device:
+    if name != "cpu" and not getattr(torch, name).is_available():
+        raise FLTestError(f"device: {name} is not available to PyTorch on this machine; use `device: cpu`")
+    if name == "cuda":
+        torch.backends.cudnn.deterministic = True
+    return torch.device(name)

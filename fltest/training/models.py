@@ -1,0 +1,73 @@
+"""The built-in models, and the user's."""
+
+import math
+
+import torch
+from torch import nn
+
+from fltest._base import usercode
+from fltest._base.errors import FLTestError
+from fltest._base.seeds import derive_seed
+from fltest.core.spec import RunSpec
+
+
+def build_model(spec: RunSpec, input_shape: tuple[int, ...]) -> nn.Module:
+    """The model with its initial weights, which depend on the seed alone."""
+    torch.default_generator.manual_seed(derive_seed(spec.seed, "initial weights"))
+    channels, classes = spec.channels, spec.num_classes
+    match spec.model_name:
+        case "MLP":
+            hidden = nn.Linear(math.prod(input_shape), 128)
+            return _named(flatten=nn.Flatten(), fc1=hidden, relu=nn.ReLU(), fc2=nn.Linear(128, classes))
+        case "LeNet" | "LeNetBN":
+            return _lenet(channels, classes, batch_norm=spec.model_name == "LeNetBN")
+        case "ConvNet":
+            return _convnet(channels, classes)
+        case "ResNet18":
+            return _resnet18(channels, classes)
+    model = usercode.load(spec.model_name, spec.base_dir)(channels, classes)
+    if not isinstance(model, nn.Module):
+        raise FLTestError(f"{spec.model_name} returned {type(model).__name__}, not a torch.nn.Module")
+    return model
+
+
+def _named(**layers: nn.Module) -> nn.Module:
+    model = nn.Sequential()
+    for name, layer in layers.items():
+        model.add_module(name, layer)
+    return model
+
+
+def _lenet(channels: int, classes: int, *, batch_norm: bool) -> nn.Module:
+    layers: dict[str, nn.Module] = {}
+    for stage, (before, after) in enumerate([(channels, 6), (6, 16)], start=1):
+        layers[f"conv{stage}"] = nn.Conv2d(before, after, 5)
+        if batch_norm:
+            layers[f"bn{stage}"] = nn.BatchNorm2d(after)
+        layers |= {f"relu{stage}": nn.ReLU(), f"pool{stage}": nn.AvgPool2d(2)}
+    return _named(
+        **layers,
+        flatten=nn.Flatten(),
+        fc1=nn.Linear(16 * 5 * 5, 120),
+        relu3=nn.ReLU(),
+        fc2=nn.Linear(120, 84),
+        relu4=nn.ReLU(),
+        fc3=nn.Linear(84, classes),
+    )
+
+
+def _convnet(channels: int, classes: int) -> nn.Module:
+    layers: dict[str, nn.Module] = {}
+    for stage, (before, stride) in enumerate([(channels, 2), (12, 2), (12, 1), (12, 1)], start=1):
+        layers[f"conv{stage}"] = nn.Conv2d(before, 12, 5, stride=stride, padding=2)
+        layers[f"sigmoid{stage}"] = nn.Sigmoid()
+    return _named(**layers, flatten=nn.Flatten(), fc=nn.Linear(12 * 8 * 8, classes))
+
+
+def _resnet18(channels: int, classes: int) -> nn.Module:
+    import torchvision  # two seconds, so only for this model
+
+    model = torchvision.models.resnet18(num_classes=classes)
+    if channels != 3:
+        model.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
+    return model

@@ -1,0 +1,9 @@
+#!/bin/sh
+# Runs a command in a network namespace that has only loopback; where none can be made, runs it as it is.
+for flags in --net "--net --map-root-user"; do
+    # shellcheck disable=SC2086
+    if unshare $flags ip link set lo up 2>/dev/null; then
+        exec unshare $flags sh -c 'ip link set lo up && exec "$@"' sh "$@"
+    fi
+done
+exec "$@"

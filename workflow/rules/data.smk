@@ -1,0 +1,14 @@
+from fltest.core.datasets import ARRAYS
+
+
+# Local, so that compute nodes need no network.
+rule prepare_data:
+    output:
+        expand("results/data/{{dataset}}/{array}.npy", array=ARRAYS),
+    log:
+        "results/data/{dataset}/error.log",
+    localrule: True
+    params:
+        source=session.data_source,
+    script:
+        "../scripts/prepare_data.py"
