@@ -32,9 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     training = argparse.ArgumentParser(add_help=False, parents=[verbose])
     training.add_argument("--cores", type=_positive, help="cells at a time (default: one for each core)")
     reporting = argparse.ArgumentParser(add_help=False, parents=[config, training])
-    reporting.add_argument(
-        "-o", "--output", default="reports", help="the folder for reports (default: reports)"
-    )
+    reporting.add_argument("-o", "--output", default="reports", help="the folder for reports (default: reports)")
     reporting.add_argument("--fresh", action="store_true", help="train again, ignoring cached cells")
     reporting.add_argument("--profile", help="a Snakemake profile: `slurm`, or any other by name or folder")
 
@@ -47,20 +45,11 @@ def _parser() -> argparse.ArgumentParser:
     add("run", "check:check", "train and audit", reporting)
     add("metamorphic", "check:check", "check the config's metamorphic relations", reporting)
     shrink = add("shrink", "shrink:shrink", "reduce each distinct failure to a minimal config", reporting)
-    shrink.add_argument(
-        "--budget", type=_positive, default=120, help="candidates for each failure (default: 120)"
-    )
+    shrink.add_argument("--budget", type=_positive, default=120, help="candidates for each failure (default: 120)")
     add("plan", "inspect:plan", "show the grid and what is cached; trains nothing", config, verbose)
-    pitfalls = add(
-        "pitfalls", "inspect:pitfalls", "say what the experiment cannot show; trains nothing", config
-    )
+    pitfalls = add("pitfalls", "inspect:pitfalls", "say what the experiment cannot show; trains nothing", config)
     pitfalls.add_argument("--strict", action="store_true", help="exit 1 if there is any")
-    add(
-        "selftest",
-        "selftest:selftest",
-        "plant faults in Flower and NVFlare, and show what catches them",
-        training,
-    )
+    add("selftest", "selftest:selftest", "plant faults in Flower and NVFlare, and show what catches them", training)
     add("list", "inspect:catalog", "list backends, strategies, datasets, models, attacks and defenses")
     init = add("init", "inspect:init", "write a config to start from")
     init.add_argument("config", nargs="?", default="fltest.yaml", help="default: fltest.yaml")

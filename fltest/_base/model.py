@@ -39,8 +39,7 @@ class Model(BaseModel):
         if not isinstance(data, dict) or data.keys() <= known.keys():
             return data
         return {
-            str(key): value if key in known else UnknownKey(suggest(str(key), known))
-            for key, value in data.items()
+            str(key): value if key in known else UnknownKey(suggest(str(key), known)) for key, value in data.items()
         }
 
 

@@ -104,4 +104,8 @@ def describe(error: BaseException, files: list[Path]) -> str:
     folders = {file.parent for file in files}
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if Path(frame.filename).parent in folders]
-    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}: {text}" if own else text
+    if own:
+        return f"{Path(own[-1].filename).name}, line {own[-1].lineno}: {text}"
+    if frames and not isinstance(error, FLTestError):
+        return f"{text} (in {frames[-1].filename.rpartition('site-packages/')[2]}, line {frames[-1].lineno})"
+    return text

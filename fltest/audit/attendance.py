@@ -28,9 +28,7 @@ def check_participation(round: int, receipts: list[Receipt], num_clients: int) -
 
 
 def _delivery(round: int, cause: str, message: str, **numbers: object) -> Finding:
-    return Finding.model_validate(
-        {"round": round, "stage": "delivery", "cause": cause, "message": message, **numbers}
-    )
+    return Finding.model_validate({"round": round, "stage": "delivery", "cause": cause, "message": message, **numbers})
 
 
 def check_instructions(
@@ -43,9 +41,7 @@ def check_instructions(
     for receipt in receipts:
         who = f"client {receipt.client}"
         if shards.setdefault(receipt.node, receipt.client) != receipt.client:
-            return _delivery(
-                round, "wrong_shard", f"client {shards[receipt.node]} moved to shard {receipt.client}"
-            )
+            return _delivery(round, "wrong_shard", f"client {shards[receipt.node]} moved to shard {receipt.client}")
         if receipt.round != round:
             return _delivery(round, "wrong_round", f"{who} was told that this is round {receipt.round}")
         for name, wanted in settings.items():
@@ -60,32 +56,23 @@ def check_received(
 ) -> Finding | None:
     """`earlier` holds the digests of the global models so far, the initial one first."""
     if problem := layout_problem(received, sent):
-        return _delivery(
-            round, "wrong_layout", f"in client {client}'s model, {problem[1]}", tensor=problem[0]
-        )
+        return _delivery(round, "wrong_layout", f"in client {client}'s model, {problem[1]}", tensor=problem[0])
     differing = [name for name in sent if not _same(received[name], sent[name], template[name])]
     if not differing:
         return None
-    errors = {
-        name: float(np.max(np.abs(received[name].astype(np.float64) - sent[name]))) for name in differing
-    }
+    errors = {name: float(np.max(np.abs(received[name].astype(np.float64) - sent[name]))) for name in differing}
     tensor = max(errors, key=errors.__getitem__)
     mark = digest(conform(received, template))
     if mark in earlier[:-1]:
         age = earlier.index(mark)
-        cause, what = (
-            "stale_model",
-            f"a stale model: {f'that of round {age}' if age else 'the initial weights'}",
-        )
+        cause, what = ("stale_model", f"a stale model: {f'that of round {age}' if age else 'the initial weights'}")
     elif all(np.array_equal(received[name], sent[name].astype(np.float16)) for name in differing):
         cause, what = "float16_down", "the model rounded to float16"
     elif round == 1:
         cause, what = "initial_weights_lost", "other weights than the initial ones"
     else:
         cause, what = "wrong_model", "a model that is not the last round's, and no known explanation fits"
-    return _delivery(
-        round, cause, f"client {client} received {what}", tensor=tensor, error=errors[tensor], bound=0.0
-    )
+    return _delivery(round, cause, f"client {client} received {what}", tensor=tensor, error=errors[tensor], bound=0.0)
 
 
 def _same(received: np.ndarray, sent: np.ndarray, like: np.ndarray) -> bool:

@@ -59,12 +59,7 @@ class Auditor:
         finding = check_instructions(number, receipts, self._settings, self._shards)
         for receipt in receipts:
             finding = finding or check_received(
-                number,
-                receipt.client,
-                Evidence.arrays(receipt, "received"),
-                self._model,
-                self._template,
-                self._digests,
+                number, receipt.client, Evidence.arrays(receipt, "received"), self._model, self._template, self._digests
             )
         return finding
 
@@ -73,9 +68,7 @@ class Auditor:
     ) -> Finding | None:
         if problem := layout_problem(found, self._template):
             message = f"in the new global model, {problem[1]}"
-            return Finding(
-                round=number, stage="aggregation", cause="wrong_layout", message=message, tensor=problem[0]
-            )
+            return Finding(round=number, stage="aggregation", cause="wrong_layout", message=message, tensor=problem[0])
         round = Round(
             model=self._model,
             replies=[Evidence.arrays(receipt, "sent") for receipt in receipts],
@@ -88,9 +81,7 @@ class Auditor:
             return None
         if broken := [name for name, array in found.items() if not np.isfinite(array).all()]:
             message = f"the clients sent finite values, and the framework made {broken[0]} non-finite"
-            return Finding(
-                round=number, stage="health", cause="non_finite", message=message, tensor=broken[0]
-            )
+            return Finding(round=number, stage="health", cause="non_finite", message=message, tensor=broken[0])
         expected, measured = self._closest(round, found)
         self._state = expected.state
         self.audit.error_over_bound[number] = measured[0].ratio
@@ -139,6 +130,4 @@ class Auditor:
 
 
 def _has_diverged(weights: Weights) -> bool:
-    return any(
-        array.size and not -DIVERGED < array.min() <= array.max() < DIVERGED for array in weights.values()
-    )
+    return any(array.size and not -DIVERGED < array.min() <= array.max() < DIVERGED for array in weights.values())

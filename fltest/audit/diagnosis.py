@@ -39,9 +39,7 @@ class Mismatch:
     def matches(self, name: str, value: np.ndarray, bound: np.ndarray | None = None) -> bool:
         found = self.found[name]
         bound = self.expected.bound[name] if bound is None else bound
-        return (
-            found.shape == np.shape(value) and tensor_gap(name, found, value, bound, whole=False).ratio <= 2
-        )
+        return found.shape == np.shape(value) and tensor_gap(name, found, value, bound, whole=False).ratio <= 2
 
 
 def diagnose(case: Mismatch) -> Finding:
@@ -49,7 +47,9 @@ def diagnose(case: Mismatch) -> Finding:
     explanations = (explanation for explain in explainers for explanation in explain(case))
     unexplained = f"{len(case.failing)} of {len(case.found)} tensors are off, and no known explanation fits"
     cause, message = next(explanations, ("unexplained", unexplained))
-    worst = case.failing[0]
+    # A counter that is off dwarfs every other gap, and is seldom what the explanation is about.
+    buffers = set(case.found) - set(case.round.trainable)
+    worst = next((gap for gap in case.failing if gap.tensor not in buffers), case.failing[0])
     finding = Finding(
         round=case.number,
         stage="aggregation",
@@ -76,8 +76,11 @@ def _listed(names: list[str]) -> str:
 def _noise(case: Mismatch) -> Explanations:
     if NOISE_DEVIATION in case.names or NOISE_MEAN in case.names:
         rest = residual(case.found, case.expected, case.round.floats)
-        numbers = f"mean {rest.mean():.2g} and deviation {math.sqrt(np.mean(rest**2)):.4g}"
-        yield "wrong_noise", f"the noise has {numbers}; the definition gives 0 and {case.expected.noise:.4g}"
+        numbers = f"a residual of mean {rest.mean():.2g} and deviation {math.sqrt(np.mean(rest**2)):.4g}"
+        yield (
+            "wrong_noise",
+            f"beyond the clipped mean lies {numbers}; the defined noise has 0 and {case.expected.noise:.4g}",
+        )
 
 
 def _untouched(case: Mismatch) -> Explanations:
@@ -93,26 +96,21 @@ def _untouched(case: Mismatch) -> Explanations:
     if not set(round.trainable) <= set(names):
         for client, reply in enumerate(round.replies):
             if all(np.array_equal(case.found[name], reply[name]) for name in names):
-                yield (
-                    "tensor_not_aggregated",
-                    f"not aggregated, and taken from client {client}: {_listed(names)}",
-                )
+                yield ("tensor_not_aggregated", f"not aggregated, and taken from client {client}: {_listed(names)}")
 
 
 def _swapped(case: Mismatch) -> Explanations:
     if len(case.names) == 2:
         value, bound = case.expected.value, case.expected.bound
         first, second = sorted(case.names)
-        if case.matches(first, value[second], bound[second]) and case.matches(
-            second, value[first], bound[first]
-        ):
+        if case.matches(first, value[second], bound[second]) and case.matches(second, value[first], bound[first]):
             yield "tensors_swapped", f"{first} and {second} were swapped"
 
 
 def _variant(case: Mismatch) -> Explanations:
     stepped = [name for name in case.round.trainable if name in case.round.floats]
     if set(stepped) & set(case.names):
-        for variant in variants(case.strategy, case.round, case.expected, case.number):
+        for variant in variants(case.strategy, case.round, case.expected, case.found, case.number):
             bound = variant.bound or case.expected.bound
             if all(case.matches(name, variant.value[name], bound[name]) for name in stepped):
                 yield variant.cause, variant.message
@@ -121,10 +119,7 @@ def _variant(case: Mismatch) -> Explanations:
 def _buffers(case: Mismatch) -> Explanations:
     if not set(case.names) & set(case.round.trainable):
         kind = "buffers" if set(case.names) & set(case.round.floats) else "integer buffers"
-        yield (
-            "buffers_differ",
-            f"the parameters follow the definition and {kind} do not: {_listed(case.names)}",
-        )
+        yield ("buffers_differ", f"the parameters follow the definition and {kind} do not: {_listed(case.names)}")
 
 
 def _rounded(case: Mismatch) -> Explanations:
@@ -145,9 +140,7 @@ def _clip_norm(case: Mismatch) -> Explanations:
     if np.allclose(kept, 1, atol=1e-4):
         yield "not_clipped", f"no update was clipped; the definition clips them to norm {wanted:.4g}"
     elif (used - before) * (wanted - before) < 0:
-        message = (
-            f"the clipping norm moved the wrong way: from {before:.4g} to {used:.4g}, not to {wanted:.4g}"
-        )
+        message = f"the clipping norm moved the wrong way: from {before:.4g} to {used:.4g}, not to {wanted:.4g}"
         yield "clip_norm_wrong_way", message
     yield "wrong_clip_norm", f"updates were clipped to norm {used:.4g}, not {wanted:.4g}"
 
@@ -161,8 +154,7 @@ def _weights(case: Mismatch) -> Explanations:
 
 def _scaled(case: Mismatch) -> Explanations:
     before, found, value = (
-        flatten(weights, case.round.trainable)
-        for weights in (case.round.model, case.found, case.expected.value)
+        flatten(weights, case.round.trainable) for weights in (case.round.model, case.found, case.expected.value)
     )
     wanted, taken = value - before, found - before
     factor = float(wanted @ taken / (wanted @ wanted)) if wanted.any() else 1.0

@@ -79,9 +79,7 @@ class Evidence:
         write_atomically(self._folder / "rounds" / f"{round}.json", json.dumps(metrics))
 
     def history(self) -> dict[int, Metrics]:
-        rounds = {
-            int(file.stem): json.loads(file.read_bytes()) for file in self._folder.glob("rounds/*.json")
-        }
+        rounds = {int(file.stem): json.loads(file.read_bytes()) for file in self._folder.glob("rounds/*.json")}
         return dict(sorted(rounds.items()))
 
     def save_audit(self, audit: Audit) -> None:

@@ -43,9 +43,7 @@ def clipping_expectation(
     )
 
 
-def _likeliest_norm(
-    strategy: FixedClipping, round: Round, norms: np.ndarray, found: Weights, within: Range
-) -> float:
+def _likeliest_norm(strategy: FixedClipping, round: Round, norms: np.ndarray, found: Weights, within: Range) -> float:
     before = flatten(round.model, round.floats)
     updates = np.stack([flatten(reply, round.floats) - before for reply in round.replies])
     step = flatten(found, round.floats) - before

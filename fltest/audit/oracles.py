@@ -66,9 +66,7 @@ def _adaptive(strategy: Adaptive, round: Round, state: Any, found: Weights) -> I
         delta = np.abs(round.combine(name, round.shares) - round.model[name])
         m_error, *v_range = errors.get(name, (0.0, strategy.initial_v, strategy.initial_v))
         m_error = strategy.beta_1 * m_error + 2 * (1 - strategy.beta_1) * slack + 2 * EPSILON * m
-        low, high = _next_v_range(
-            strategy, v_range, [np.maximum(delta - slack, 0) ** 2, (delta + slack) ** 2]
-        )
+        low, high = _next_v_range(strategy, v_range, [np.maximum(delta - slack, 0) ** 2, (delta + slack) ** 2])
         errors[name] = (m_error, low, high)
         most, least = 1 / (np.sqrt(low) + strategy.tau), 1 / (np.sqrt(high) + strategy.tau)
         spread = strategy.eta * (m_error * most + m * (most - least))
@@ -115,7 +113,7 @@ def _krum(strategy: Krum, round: Round, state: Any, found: Weights) -> Iterator[
 @expectations.register
 def _bulyan(strategy: Bulyan, round: Round, state: Any, found: Weights) -> Iterator[Expectation]:
     for picked in bulyan_picks(strategy, round, round.floats):
-        yield bulyan_expectation(strategy, round, picked)
+        yield bulyan_expectation(strategy, round, picked, found)
 
 
 def bulyan_picks(strategy: Bulyan, round: Round, names: list[str]) -> list[list[int]]:
@@ -132,7 +130,7 @@ def bulyan_picks(strategy: Bulyan, round: Round, names: list[str]) -> list[list[
     return [[client for client in range(size) if client not in left] for left in remainders]
 
 
-def bulyan_expectation(strategy: Bulyan, round: Round, picked: list[int]) -> Expectation:
+def bulyan_expectation(strategy: Bulyan, round: Round, picked: list[int], found: Weights) -> Expectation:
     value, bound = {}, {}
     for name in round.model:
         values = round.stack(name)[picked]
@@ -140,9 +138,6 @@ def bulyan_expectation(strategy: Bulyan, round: Round, picked: list[int]) -> Exp
         # Two values equally far from the median within rounding: either may be kept.
         rounding = sum_bound(len(picked), np.abs(np.median(values, axis=0)) + spreads.min(axis=0))
         allowed = spreads <= spreads.min(axis=0) + rounding
-        low, high = (
-            np.where(allowed, means, np.inf).min(axis=0),
-            np.where(allowed, means, -np.inf).max(axis=0),
-        )
-        value[name], bound[name] = (low + high) / 2, (high - low) / 2 + rounding
-    return Expectation(value=value, bound=bound, facts={"picked": picked})
+        low, high = (np.where(allowed, means, np.inf).min(axis=0), np.where(allowed, means, -np.inf).max(axis=0))
+        value[name], bound[name] = np.clip(found[name], low, high), rounding
+    return Expectation(value=value, bound=bound)

@@ -22,16 +22,16 @@ class Variant(NamedTuple):
     bound: Weights | None = None
 
 
-def variants(strategy: Strategy, round: Round, expected: Expectation, number: int) -> Iterator[Variant]:
+def variants(strategy: Strategy, round: Round, expected: Expectation, found: Weights, number: int) -> Iterator[Variant]:
     has_counters = len(round.floats) < len(round.model)
     everything = list(round.model)
     counted = "integer buffers, such as BatchNorm's batch counter, were counted in the"
     if isinstance(strategy, FedAdam):
         yield from _bias_corrections(strategy, round, expected, number)
     elif isinstance(strategy, Bulyan):
-        yield from _bulyan_selections(strategy, round)
+        yield from _bulyan_selections(strategy, round, found)
         for picked in bulyan_picks(strategy, round, everything) if has_counters else []:
-            other = bulyan_expectation(strategy, round, picked)
+            other = bulyan_expectation(strategy, round, picked, found)
             yield Variant("counters_in_distance", f"{counted} distances", other.value, other.bound)
     elif isinstance(strategy, Krum) and has_counters:
         value, _ = strategy.aggregate(replace(round, floats=everything), None, None)
@@ -50,9 +50,7 @@ def _float16(weights: Weights) -> Weights:
     return {name: array.astype(np.float16) for name, array in weights.items()}
 
 
-def _bias_corrections(
-    strategy: FedAdam, round: Round, expected: Expectation, number: int
-) -> Iterator[Variant]:
+def _bias_corrections(strategy: FedAdam, round: Round, expected: Expectation, number: int) -> Iterator[Variant]:
     for exponent, said in ((number + 1, "round + 1"), (number, "round")):
         first, second = 1 - strategy.beta_1**exponent, (1 - strategy.beta_2**exponent) ** 0.5
         # Written as a factor on the step, or on m and v, which also rescales τ.
@@ -66,12 +64,11 @@ def _bias_corrections(
             yield Variant("bias_correction", message, value, bound)
 
 
-def _bulyan_selections(strategy: Bulyan, round: Round) -> Iterator[Variant]:
+def _bulyan_selections(strategy: Bulyan, round: Round, found: Weights) -> Iterator[Variant]:
     size = len(round.replies)
     for names in (round.floats, list(round.model)):
         scores = krum_scores(squared_distances(round, names), range(size), strategy.num_byzantine)
-        other = bulyan_expectation(
-            strategy, round, np.argsort(scores)[: size - 2 * strategy.num_byzantine].tolist()
-        )
+        picked = np.argsort(scores)[: size - 2 * strategy.num_byzantine].tolist()
+        other = bulyan_expectation(strategy, round, picked, found)
         message = "clients were picked in one pass of Krum's scores, and not one at a time with each removed"
         yield Variant("one_pass_selection", message, other.value, other.bound)

@@ -23,9 +23,7 @@ def fit_shares(found: Weights, expected: Expectation, round: Round) -> Fit | Non
     """None unless some weighting reproduces the result to rounding, and only one does."""
     names = [name for name in round.trainable if name in round.floats] or round.floats
     stride = sum(round.model[name].size for name in names) // MAX_ELEMENTS + 1
-    before, after, bound = (
-        flatten(weights, names)[::stride] for weights in (round.model, found, expected.bound)
-    )
+    before, after, bound = (flatten(weights, names)[::stride] for weights in (round.model, found, expected.bound))
     updates = [flatten(reply, names)[::stride] - before for reply in round.replies]
     basis = np.stack([*updates, before], axis=1)
     solution, _, rank, _ = np.linalg.lstsq(basis, after - before)
@@ -40,9 +38,7 @@ def _clients(places: np.ndarray) -> str:
     return ("client " if len(places) == 1 else "clients ") + ", ".join(map(str, places))
 
 
-def explain_shares(
-    fit: Fit, expected: np.ndarray, counts: np.ndarray, batch_size: int
-) -> tuple[str, str] | None:
+def explain_shares(fit: Fit, expected: np.ndarray, counts: np.ndarray, batch_size: int) -> tuple[str, str] | None:
     """A cause and a sentence; None if the fitted weights are the expected ones."""
     found = fit.shares
     close = 1e-3 / len(found)
@@ -68,10 +64,7 @@ def explain_shares(
     if proportional_to(expected * used):
         return "client_dropped", f"the aggregate leaves out {_clients(np.flatnonzero(wanted & ~used))}"
     if proportional_to(counts * wanted):
-        return (
-            "weighted_by_examples",
-            "the chosen clients were weighted by examples; the definition is a plain mean",
-        )
+        return ("weighted_by_examples", "the chosen clients were weighted by examples; the definition is a plain mean")
     if any(proportional_to(whole(counts / batch_size) * wanted) for whole in (np.ceil, np.floor)):
         return "weighted_by_steps", "clients were weighted by steps and not by examples"
     for client in range(len(found)):

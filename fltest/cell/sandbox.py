@@ -26,9 +26,7 @@ _PLAIN_PATH = re.compile(r"[\w/.+-]+", re.ASCII)
 def make_scratch() -> Path:
     """Ray's sockets need a short path, and NVFlare splits its commands at spaces."""
     root = tempfile.gettempdir()
-    return Path(
-        tempfile.mkdtemp(prefix="flt", dir=root if len(root) < 24 and _PLAIN_PATH.fullmatch(root) else "/tmp")
-    )
+    return Path(tempfile.mkdtemp(prefix="flt", dir=root if len(root) < 24 and _PLAIN_PATH.fullmatch(root) else "/tmp"))
 
 
 def enter_sandbox(scratch: Path) -> None:

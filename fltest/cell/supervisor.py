@@ -51,9 +51,7 @@ def supervise(work: Callable[[], None], evidence: Evidence, timeout: float, life
             if done:
                 return f"the cell's process died ({_ending(status)})" if status else None
             if time.monotonic() > deadline:
-                stuck = [
-                    f"; client {client} hung in round {round}" for _, client, round in evidence.busy_clients()
-                ]
+                stuck = [f"; client {client} hung in round {round}" for _, client, round in evidence.busy_clients()]
                 return f"timed out after {timeout:g} s{''.join(stuck[:3])} (see the `timeout` key)"
     finally:
         _end_descendants(worker)

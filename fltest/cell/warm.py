@@ -13,16 +13,13 @@ from fltest.defenses import DEFENSES
 from fltest.strategies import STRATEGIES
 
 gc.disable()  # imports make no garbage worth the search
-for module in (
-    "numpy.random",
-    "fltest.cell.run",
-    "fltest.frameworks.reference",
-    *os.environ.get(PRELOAD, "").split(),
-):
+for module in ("numpy.random", "fltest.cell.run", "fltest.frameworks.reference", *os.environ.get(PRELOAD, "").split()):
     with contextlib.suppress(Exception):  # the cell that needs it imports it again, and reports the error
         importlib.import_module(module)
-for model in (Job, CellRecord, Audit, Finding, *STRATEGIES.values(), *ATTACKS.values(), *DEFENSES.values()):
-    model.model_rebuild()
+for record in (Job, CellRecord, Audit, Finding):
+    record.model_rebuild()
+for params in {**STRATEGIES, **ATTACKS, **DEFENSES}.values():
+    params.model_rebuild()
 installed_versions()
 gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
 gc.enable()

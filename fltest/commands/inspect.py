@@ -3,6 +3,7 @@
 import json
 import shlex
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
 from fltest._base.errors import FLTestError
@@ -33,10 +34,7 @@ def plan(arguments: Namespace) -> int:
     cached = {cell.folder for cell in cells if cell.stored()}
     firsts = [cell for cell in cells if not cell.repeat]
     shown = firsts if arguments.verbose else firsts[-MAX_ROWS:]
-    rows = [
-        [cell.spec.run_name, cell.spec.run_id, "cached" if cell.folder in cached else "to train"]
-        for cell in shown
-    ]
+    rows = [[cell.spec.run_name, cell.spec.run_id, "cached" if cell.folder in cached else "to train"] for cell in shown]
     print_grid(console, [effective_settings(cell.spec) for cell in firsts], ["run", "run_id", "state"], rows)
     if len(shown) < len(firsts):
         say(console, f"and {len(firsts) - len(shown):,} more; -v shows all", "dim")
@@ -45,10 +43,7 @@ def plan(arguments: Namespace) -> int:
     say(console, f"{len(planned.specs):,} specs make {len(planned.grid):,} cells in {groups:,} groups")
     if len(cells) > len(planned.grid):
         repeats = len(cells) - len(firsts)
-        say(
-            console,
-            f"the checks add {repeats:,} repeats and {len(firsts) - len(planned.grid):,} metamorphic points",
-        )
+        say(console, f"the checks add {repeats:,} repeats and {len(firsts) - len(planned.grid):,} metamorphic points")
     say(console, f"{len(cached):,} cached, {len(cells) - len(cached):,} to train")
     for problem in planned.missing_packages():
         say(console, problem, "yellow")
@@ -76,7 +71,7 @@ def catalog(arguments: Namespace) -> int:
         "supplied: FLTest's formula in the framework's extension point, which tests only the transport\n",
         "dim",
     )
-    listings = {
+    listings: dict[str, Iterable[str]] = {
         "frameworks": BACKENDS,
         "datasets": DATASETS,
         "distributions": DISTRIBUTIONS,

@@ -74,9 +74,7 @@ class Trial:
         return self.found == FAULTS[self.fault]
 
 
-def run_trials(
-    cases: Sequence[tuple[str, str | None]], options: Options, *, verbose: bool = False
-) -> list[Trial]:
+def run_trials(cases: Sequence[tuple[str, str | None]], options: Options, *, verbose: bool = False) -> list[Trial]:
     """Trains in the working folder."""
     backends = [f"{PLANTED_IN[framework]}:{fault}" if fault else framework for framework, fault in cases]
     plan = Plan(config_from_data({**EXPERIMENT, "runs": ["reference", *backends]}, Path("selftest")), "run")
@@ -110,9 +108,4 @@ def _row(trial: Trial) -> list[str]:
     quiet = "missed" if trial.fault else "no alarm"
     audit = "round {}, {}: {}".format(*trial.found) if trial.found else trial.run.error or quiet
     mark = "✓" if trial.is_right else "✗"
-    return [
-        trial.fault or "(none)",
-        trial.framework,
-        "caught" if trial.parity_fails else quiet,
-        f"{mark} {audit}",
-    ]
+    return [trial.fault or "(none)", trial.framework, "caught" if trial.parity_fails else quiet, f"{mark} {audit}"]

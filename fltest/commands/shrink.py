@@ -33,25 +33,16 @@ def shrink(arguments: Namespace) -> int:
             f"\nshrinking {number} of {len(failures)}: {failure.name}\n{failure.detail.splitlines()[0]}",
             "bold",
         )
-        shrinker = Shrinker(
-            plan, failure, arguments.budget, replace(options, fresh=False), verbose=arguments.verbose
-        )
+        shrinker = Shrinker(plan, failure, arguments.budget, replace(options, fresh=False), verbose=arguments.verbose)
         smallest = shrinker.shrink(case)
         file = Path(arguments.output, f"{config.name}_shrunk_{number}.yaml")
-        runs = [
-            Judge(plan).result(cell) for cell in plan.grid if cell.spec.run_id in failure.evidence["run_ids"]
-        ]
+        runs = [Judge(plan).result(cell) for cell in plan.grid if cell.spec.run_id in failure.evidence["run_ids"]]
         versions = sorted({f"{name} {version}" for run in runs for name, version in run.versions.items()})
         notes = [*printable(shrinker.failure.detail).splitlines(), f"with {', '.join(versions)}"]
         data = smallest.standalone(file.stem, config._base_dir, file.parent)
-        text = "".join(f"# {note}\n" for note in notes) + yaml.safe_dump(
-            data, sort_keys=False, allow_unicode=True
-        )
+        text = "".join(f"# {note}\n" for note in notes) + yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
         write_atomically(file, text)
         say(console, text.rstrip())
         spent = "; the budget ran out, so it may shrink further" if shrinker.is_spent else ""
-        say(
-            console,
-            f"{shrinker.tried} candidates{spent}. Reproduce it with: fltest diff {shlex.quote(str(file))}",
-        )
+        say(console, f"{shrinker.tried} candidates{spent}. Reproduce it with: fltest diff {shlex.quote(str(file))}")
     return 0

@@ -75,9 +75,7 @@ class Relation(Model):
     values: Annotated[list[Any], Field(min_length=2)]
     metric: Metric = "accuracy"
     tolerance: NonNegative = 0.05
-    expect: Annotated[str, OneOf("direction", ["non_decreasing", "non_increasing"], _DIRECTIONS)] | None = (
-        None
-    )
+    expect: Annotated[str, OneOf("direction", ["non_decreasing", "non_increasing"], _DIRECTIONS)] | None = None
     frameworks: Annotated[str, OneOf("choice of frameworks", ["first", "all"])] = "first"
 
     @model_validator(mode="after")

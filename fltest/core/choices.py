@@ -77,9 +77,7 @@ class Choice(Model):
         known = self.catalog.get(self.name)
         defaults = {key: field.default for key, field in known.model_fields.items()} if known else {}
         params = {k: v for k, v in self.params.items() if k not in defaults or v != defaults[k]}
-        entry = {
-            key: value for key, value in {**self.model_dump(mode="json"), "params": params}.items() if value
-        }
+        entry = {key: value for key, value in {**self.model_dump(mode="json"), "params": params}.items() if value}
         return entry if len(entry) > 1 else self.name
 
 

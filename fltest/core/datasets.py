@@ -27,9 +27,7 @@ class Dataset:
 
 
 def _idx_files(*sums: str) -> dict[str, str]:
-    names = [
-        f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
-    ]
+    names = [f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
     return dict(zip(names, sums, strict=True))
 
 
@@ -119,9 +117,7 @@ def read_npz(file: Path) -> dict[str, np.ndarray]:
         if x.dtype.kind not in "biuf" or not 2 <= x.ndim <= 4 or not x.size or not np.isfinite(x).all():
             raise FLTestError(f"{file.name}: x_{split} must hold finite numbers, as images or flat features")
         if y.dtype.kind not in "biuf" or y.size != len(x) or not np.all((y >= 0) & (y % 1 == 0)):
-            raise FLTestError(
-                f"{file.name}: y_{split} must hold one class (0, 1, 2…) for each row of x_{split}"
-            )
+            raise FLTestError(f"{file.name}: y_{split} must hold one class (0, 1, 2…) for each row of x_{split}")
         arrays[f"x_{split}"], arrays[f"y_{split}"] = channels_first(x), y.astype(np.int64).ravel()
     if arrays["x_train"].shape[1:] != arrays["x_test"].shape[1:]:
         raise FLTestError(f"{file.name}: the rows of x_train and x_test differ in shape")

@@ -6,17 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from fltest._base.model import (
-    CODE_REFERENCE,
-    DATA_FILE,
-    Count,
-    Decay,
-    Model,
-    Natural,
-    NonNegative,
-    OneOf,
-    Positive,
-)
+from fltest._base.model import CODE_REFERENCE, DATA_FILE, Count, Decay, Model, Natural, NonNegative, OneOf, Positive
 from fltest.core.choices import AttackChoice, DefenseChoice, StrategyChoice, as_list
 from fltest.core.datasets import DATASETS
 
@@ -42,9 +32,7 @@ def _with_defaults(metrics: tuple[str, ...]) -> tuple[str, ...]:
 
 class Knobs(Model):
     dataset: Annotated[
-        str,
-        OneOf("dataset", DATASETS, or_path=DATA_FILE),
-        Knob(f"{', '.join(DATASETS)}, or my_data.npz", fuzz=True),
+        str, OneOf("dataset", DATASETS, or_path=DATA_FILE), Knob(f"{', '.join(DATASETS)}, or my_data.npz", fuzz=True)
     ] = "mnist"
     data_distribution: Annotated[
         str,
@@ -53,11 +41,7 @@ class Knobs(Model):
     ] = "iid"
     dirichlet_alpha: Annotated[
         Positive,
-        Knob(
-            "dirichlet only; smaller is more skewed",
-            True,
-            matters=lambda s: s.data_distribution == "dirichlet",
-        ),
+        Knob("dirichlet only; smaller is more skewed", True, matters=lambda s: s.data_distribution == "dirichlet"),
     ] = 0.5
     classes_per_partition: Annotated[
         Count, Knob("pathological only", fuzz=True, matters=lambda s: s.data_distribution == "pathological")
@@ -77,16 +61,12 @@ class Knobs(Model):
     optimizer: Annotated[
         str, OneOf("optimizer", ["SGD", "Adam"]), Knob("SGD or Adam; rebuilt each round", fuzz=True)
     ] = "SGD"
-    client_momentum: Annotated[Decay, Knob("SGD only", fuzz=True, matters=lambda s: s.optimizer == "SGD")] = (
-        0.0
-    )
+    client_momentum: Annotated[Decay, Knob("SGD only", fuzz=True, matters=lambda s: s.optimizer == "SGD")] = 0.0
     client_weight_decay: Annotated[NonNegative, Knob("L2 penalty of the optimizer", fuzz=True)] = 0.0
     loss_fn: Annotated[
         str, OneOf("loss", ["CrossEntropyLoss"], {"cross_entropy": "CrossEntropyLoss"}), Knob("the only one")
     ] = "CrossEntropyLoss"
-    strategy: Annotated[StrategyChoice, Knob("a name or {name, params}", fuzz=True)] = StrategyChoice(
-        name="fedavg"
-    )
+    strategy: Annotated[StrategyChoice, Knob("a name or {name, params}", fuzz=True)] = StrategyChoice(name="fedavg")
     reply_order: Annotated[
         str,
         OneOf("reply order", ["client", "arrival"]),
@@ -99,9 +79,7 @@ class Knobs(Model):
     attacks: Annotated[
         tuple[AttackChoice, ...], BeforeValidator(as_list), Knob("entries {name, params, target_clients}")
     ] = ()
-    defenses: Annotated[
-        tuple[DefenseChoice, ...], BeforeValidator(as_list), Knob("entries {name, params}")
-    ] = ()
+    defenses: Annotated[tuple[DefenseChoice, ...], BeforeValidator(as_list), Knob("entries {name, params}")] = ()
     metrics: Annotated[
         tuple[Annotated[str, OneOf("metric", ["accuracy", "loss", "per_client"])], ...],
         BeforeValidator(as_list),
@@ -116,14 +94,13 @@ class Knobs(Model):
     timeout: Annotated[
         Positive, Field(le=1e7), Knob("seconds after which a cell is stopped and fails", scope="machine")
     ] = 7200.0
-    dataset_cache_path: Annotated[
-        str, Knob("the torchvision root, from the working folder", scope="machine")
-    ] = "data/dataset_cache"
+    dataset_cache_path: Annotated[str, Knob("the torchvision root, from the working folder", scope="machine")] = (
+        "data/dataset_cache"
+    )
 
 
 KNOBS: dict[str, Knob] = {
-    name: next(note for note in field.metadata if isinstance(note, Knob))
-    for name, field in Knobs.model_fields.items()
+    name: next(note for note in field.metadata if isinstance(note, Knob)) for name, field in Knobs.model_fields.items()
 }
 DEFAULTS: dict[str, Any] = {name: field.default for name, field in Knobs.model_fields.items()}
 FUZZABLE_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.fuzz)

@@ -32,15 +32,11 @@ class Labeller:
 
     def __init__(self, settings: Iterable[Params]) -> None:
         varying = varying_knobs(list(settings))
-        self._extra = [
-            name for name in varying if KNOBS[name].scope == "experiment" and name not in _IN_EVERY_LABEL
-        ]
+        self._extra = [name for name in varying if KNOBS[name].scope == "experiment" and name not in _IN_EVERY_LABEL]
 
     def __call__(self, params: Params) -> str:
         words = ["{dataset}/{data_distribution} {model_name} c{num_clients} r{num_rounds}".format(**params)]
         if params["strategy"] != "fedavg" or "strategy" in self._extra:
             words.append(show(params["strategy"]))
-        words += [
-            f"{name}={show(params[name])}" for name in self._extra if name in params and name != "strategy"
-        ]
+        words += [f"{name}={show(params[name])}" for name in self._extra if name in params and name != "strategy"]
         return " ".join(words)

@@ -82,7 +82,7 @@ def _clashes(space: Space) -> Iterator[str]:
 
 
 def _broken_code(config: Config) -> Iterator[str]:
-    named = []
+    named: list[tuple[str, Any]] = []
     for owner in (config, *config.runs):
         for key in ("framework", "implementation", "model_name", "attacks", "defenses"):
             value = getattr(owner, key, None) or ()

@@ -79,8 +79,7 @@ def clashes(spec: RunSpec) -> Iterator[str]:
     has_images = describe_dataset(spec.dataset, spec.base_dir).has_images
     if spec.num_clients > spec.dataset_partitions:
         yield (
-            f"num_clients: {spec.num_clients} is more than dataset_partitions "
-            f"({spec.dataset_partitions}); raise that"
+            f"num_clients: {spec.num_clients} is more than dataset_partitions ({spec.dataset_partitions}); raise that"
         )
     if spec.data_distribution == "pathological" and spec.classes_per_partition > spec.num_classes:
         yield (
@@ -92,10 +91,7 @@ def clashes(spec: RunSpec) -> Iterator[str]:
     if spec.implementation and spec.framework not in ("flwr", "flwr_legacy", "nvflare"):
         yield f"implementation: it needs framework flwr, flwr_legacy or nvflare, not {spec.framework}"
     setting = Setting(
-        num_clients=spec.num_clients,
-        num_rounds=spec.num_rounds,
-        num_classes=spec.num_classes,
-        has_images=has_images,
+        num_clients=spec.num_clients, num_rounds=spec.num_rounds, num_classes=spec.num_classes, has_images=has_images
     )
     for key, entry in [("strategy", spec.strategy), *(("attacks", attack) for attack in spec.attacks)]:
         params = entry.built_in()

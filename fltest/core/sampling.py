@@ -76,9 +76,7 @@ class Space:
         moved: dict[int, int] = {}
         seen = set()
         for draw in range(min(self.size, 1000 + 100 * (self.config.fuzz.budget or 0))):
-            number = sum(
-                derive_seed(self.config.fuzz.seed, "draw", draw, word) << 63 * word for word in range(4)
-            )
+            number = sum(derive_seed(self.config.fuzz.seed, "draw", draw, word) << 63 * word for word in range(4))
             place = draw + number % (self.size - draw)
             index, moved[place] = moved.get(place, place), moved.get(draw, draw)
             row = {}
@@ -86,9 +84,7 @@ class Space:
                 index, row[name] = divmod(index, len(values))
             if not self.problems(row):
                 knobs = self.knobs(row)
-                specs = [
-                    build_spec(self.config, "", run, knobs | run.overrides()) for run in self.config.runs
-                ]
+                specs = [build_spec(self.config, "", run, knobs | run.overrides()) for run in self.config.runs]
                 if (ids := tuple(spec.run_id for spec in specs)) not in seen:
                     seen.add(ids)
                     yield row
@@ -96,11 +92,7 @@ class Space:
     def _covering(self) -> Any:
         import covertable
 
-        rule = {
-            "operator": "fn",
-            "requires": self.constrained,
-            "evaluate": lambda row: not self.problems(row),
-        }
+        rule = {"operator": "fn", "requires": self.constrained, "evaluate": lambda row: not self.problems(row)}
         has_clashes = len(self._possible_parts) < len(list(self.product(self.constrained)))
         made = covertable.make(
             {name: list(range(len(values))) for name, values in self.axes.items()},

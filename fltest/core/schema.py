@@ -4,15 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PrivateAttr,
-    WrapValidator,
-    create_model,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, WrapValidator, create_model, model_validator
 
 from fltest._base.model import CODE_REFERENCE, Model, NonNegative
 from fltest.core.checks import Framework, Fuzz, Testing
@@ -121,9 +113,5 @@ def json_schema() -> dict[str, Any]:
 
 def written_run(run: Run) -> dict[str, Any]:
     """An entry of `runs:` as plain data."""
-    own = {
-        key: getattr(run, key)
-        for key in ("framework", "name", "python", "implementation")
-        if getattr(run, key)
-    }
+    own = {key: getattr(run, key) for key in ("framework", "name", "python", "implementation") if getattr(run, key)}
     return own | {name: written(value) for name, value in run.overrides().items()}

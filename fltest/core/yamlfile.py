@@ -20,9 +20,7 @@ class _TextLoader(yaml.CSafeLoader):
 
 
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), ["<"])
-_TextLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:null", re.compile(r"^(~|null|Null|NULL|)$"), [*"~nN", ""]
-)
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(~|null|Null|NULL|)$"), [*"~nN", ""])
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:

@@ -26,22 +26,16 @@ def build_implementation(spec: RunSpec, base: type, offered: dict[str, Any]) -> 
     assert spec.implementation is not None
     factory = usercode.load(spec.implementation, spec.base_dir)
     accepted = _argument_names(factory)
-    built = factory(
-        **{key: value for key, value in (spec.strategy.params | offered).items() if key in accepted}
-    )
+    built = factory(**{key: value for key, value in (spec.strategy.params | offered).items() if key in accepted})
     if not isinstance(built, base):
-        raise FLTestError(
-            f"{spec.implementation} must be a {base.__module__}.{base.__name__} on {spec.framework}"
-        )
+        raise FLTestError(f"{spec.implementation} must be a {base.__module__}.{base.__name__} on {spec.framework}")
     return built
 
 
 def _argument_names(factory: Any) -> set[str]:
     functions = [factory]
     if inspect.isclass(factory):
-        functions = [
-            vars(parent)["__init__"] for parent in factory.__mro__[:-1] if "__init__" in vars(parent)
-        ]
+        functions = [vars(parent)["__init__"] for parent in factory.__mro__[:-1] if "__init__" in vars(parent)]
     names: set[str] = set()
     for function in functions:
         parameters = inspect.signature(function).parameters

@@ -28,11 +28,7 @@ _REQUIREMENTS = {"flwr": "'flwr[simulation]'", "ray": "'flwr[simulation]'"}
 
 def interpreter(spec: RunSpec) -> str:
     # Not resolved: an environment's python is a link, and its own path is what selects the environment.
-    return (
-        os.path.normpath(Path(spec.base_dir, Path(spec.python).expanduser()))
-        if spec.python
-        else sys.executable
-    )
+    return os.path.normpath(Path(spec.base_dir, Path(spec.python).expanduser())) if spec.python else sys.executable
 
 
 def data_source(spec: RunSpec) -> Path:
@@ -64,9 +60,9 @@ class Fingerprints:
             if name not in self._code:
                 self._code[name] = usercode.source_digest(name, spec.base_dir)
         code = [self._code[name] for name in references]
-        return stable_hash(
-            [sources, versions_used(spec, environment["versions"]), self.data_key(spec), code, audit]
-        )[:12]
+        return stable_hash([sources, versions_used(spec, environment["versions"]), self.data_key(spec), code, audit])[
+            :12
+        ]
 
     def data_key(self, spec: RunSpec) -> str:
         """Names the folder of prepared arrays."""

@@ -46,11 +46,7 @@ def run_snakemake(request: Request, options: Options) -> int:
     log = Path(RESULTS, "logs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log")
     log.parent.mkdir(parents=True, exist_ok=True)
     sys.stdout.flush()
-    with (
-        tempfile.TemporaryDirectory() as private,
-        log.open("ab") as chatter,
-        open(os.dup(2), "wb") as messages,
-    ):
+    with tempfile.TemporaryDirectory() as private, log.open("ab") as chatter, os.fdopen(os.dup(2), "wb") as messages:
         file = Path(private, "request")
         file.write_bytes(pickle.dumps(replace(request, messages_fd=messages.fileno())))
         process = subprocess.Popen(
@@ -81,9 +77,7 @@ def _wait(process: "subprocess.Popen[bytes]") -> int:
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def train(
-    plan: Plan, cells: list[Cell], options: Options, *, verbose: bool = False, quiet: bool = False
-) -> None:
+def train(plan: Plan, cells: list[Cell], options: Options, *, verbose: bool = False, quiet: bool = False) -> None:
     """Bring these cells up to date, from this plan or others, and write no report. Some may fail."""
     if run_snakemake(Request(plan, cells, quiet=quiet, verbose=verbose), options) == CANNOT_RUN:
         raise FLTestError("nothing was trained")

@@ -69,14 +69,10 @@ class Judge:
             metric, tolerance = testing.determinism.metric, testing.determinism.tolerance
         if kind == "metamorphic":
             by_id = {run.run_id: run for run in runs}
-            outcomes = [
-                check_sweep(sweep, [by_id[spec.run_id] for spec in sweep.specs]) for sweep in plan.sweeps
-            ]
+            outcomes = [check_sweep(sweep, [by_id[spec.run_id] for spec in sweep.specs]) for sweep in plan.sweeps]
         elif plan.needs_repeats(kind):
             rule = {"mode": "determinism", "metric": metric, "tolerance": tolerance}
-            outcomes = determinism(
-                runs, [self.result(cell.repeated()) for cell in plan.grid], metric, tolerance
-            )
+            outcomes = determinism(runs, [self.result(cell.repeated()) for cell in plan.grid], metric, tolerance)
         elif kind == "differential":
             rule = {"mode": "cross_framework", "metric": metric, "tolerance": tolerance}
             outcomes = cross_framework(runs, metric, tolerance)
@@ -126,7 +122,7 @@ class Judge:
         from fltest.reporting.page import html_page
 
         overview, name, stem = self.overview(*KINDS), self._plan.config.name, self._plan.stem
-        contents = (
+        contents: tuple[str | bytes, ...] = (
             html_page(name, overview, Path(stem).parent),
             tidy_csv(overview),
             junit_xml(name, overview),

@@ -51,9 +51,7 @@ class Cell:
             record = read_cell(f"{self.folder}/{file}")
         except (OSError, FLTestError):
             return None
-        is_whole = (record.status == "success") == (file == METRICS_FILE) and (
-            record.audit is not None
-        ) == self.audit
+        is_whole = (record.status == "success") == (file == METRICS_FILE) and (record.audit is not None) == self.audit
         return record if is_whole and record.run_id == self.spec.run_id else None
 
 
@@ -61,11 +59,7 @@ class Plan:
     """`command` is "run", "diff", "metamorphic", or "all" for whichever checks the config names."""
 
     def __init__(
-        self,
-        config: Config,
-        command: str,
-        output: str | Path = "reports",
-        fingerprints: Fingerprints | None = None,
+        self, config: Config, command: str, output: str | Path = "reports", fingerprints: Fingerprints | None = None
     ) -> None:
         self.config = config
         self.command = command
@@ -74,9 +68,7 @@ class Plan:
         space = Space(config)
         self.specs = specs_in(space)
         self.coverage = space.coverage()
-        self.sweeps = [
-            sweep for relation in config.testing.metamorphic for sweep in sweeps_of(config, relation)
-        ]
+        self.sweeps = [sweep for relation in config.testing.metamorphic for sweep in sweeps_of(config, relation)]
         try:
             self.grid = self._cells(self.specs)
             self.points = self._cells(spec for sweep in self.sweeps for spec in sweep.specs)
@@ -98,9 +90,7 @@ class Plan:
         testing = self.config.testing
         if self.command in ("run", "metamorphic"):
             return [self.command]
-        parity = testing.differential.enabled and (
-            self._can_compare or "differential" in testing.model_fields_set
-        )
+        parity = testing.differential.enabled and (self._can_compare or "differential" in testing.model_fields_set)
         wanted = {
             "run": True,
             "differential": parity,
@@ -134,15 +124,12 @@ class Plan:
     def experiment(self) -> str:
         """Changes whenever a report of this config would."""
         cells = [(cell.name, cell.spec.run_name) for cell in (*self.grid, *self.points)]
-        code = source_digest(
-            "core/*.py", "pipeline/*.py", "testing/*.py", "reporting/*.py", "reporting/templates/*"
-        )
+        code = source_digest("core/*.py", "pipeline/*.py", "testing/*.py", "reporting/*.py", "reporting/templates/*")
         return stable_hash([self.config.model_dump_json(warnings=False), cells, code])
 
     def missing_packages(self) -> list[str]:
         specs = {
-            (s.framework, s.python, s.engine, s.model_name): s
-            for s in (c.spec for c in self.cells_for(*self.kinds))
+            (s.framework, s.python, s.engine, s.model_name): s for s in (c.spec for c in self.cells_for(*self.kinds))
         }
         return list(dict.fromkeys(filter(None, map(self._fingerprints.missing_package, specs.values()))))
 

@@ -31,9 +31,7 @@ class Request:
 
 def read_request(config_files: list[Path], overrides: dict[str, Any]) -> Request:
     if path := os.environ.pop(REQUEST_VARIABLE, None):
-        return pickle.loads(
-            Path(path).read_bytes()
-        )  # written a moment ago by the command, in a private folder
+        return pickle.loads(Path(path).read_bytes())  # written a moment ago by the command, in a private folder
     # Snakemake itself cannot open a UTF-16 --configfile, so `--config file=…` names one too.
     overrides = json.loads(json.dumps(overrides))
     files = [Path(str(overrides.pop("file")))] if "file" in overrides else config_files or [DEFAULT_CONFIG]

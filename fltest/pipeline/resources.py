@@ -19,8 +19,7 @@ def resources_for(spec: RunSpec, *, on_cluster: bool) -> dict[str, int]:
         # A simulator waits much of the time, so on a shared machine it counts as one core.
         "threads": 2 if simulator and on_cluster else 1,
         "mem_mb": memory,
-        "runtime": math.ceil(spec.timeout / 60)
-        + 5,  # minutes; the cell's own timeout comes first, and says why
+        "runtime": math.ceil(spec.timeout / 60) + 5,  # minutes; the cell's own timeout comes first, and says why
         "gpu": int(spec.device == "cuda"),
         "simulators": int(simulator),
     }

@@ -55,14 +55,12 @@ class Session:
     def _adopt(self, request: Request) -> None:
         self._request, self._plan = request, request.plan
         self._judge = Judge(request.plan, self._errors)
-        self._cells = {
-            cell.name: cell for cell in request.only_cells or request.plan.cells_for("run", "metamorphic")
-        }
+        self._cells = {cell.name: cell for cell in request.only_cells or request.plan.cells_for("run", "metamorphic")}
         if request.messages_fd is None:
             for notice in notices(request.plan.config):
                 print(notice, file=sys.stderr)
         else:
-            self._messages = open(request.messages_fd, "w", buffering=1, errors="replace")  # noqa: SIM115
+            self._messages = os.fdopen(request.messages_fd, "w", buffering=1, errors="replace")
             signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Thread(target=_interrupt_when_stdin_closes, daemon=True).start()
 
@@ -97,9 +95,7 @@ class Session:
 
     def report_inputs(self, wildcards: Any) -> list[str]:
         if wildcards.stem != self._plan.stem:
-            self._end(
-                f"this config's reports are named {self._plan.stem}_….json, not {wildcards.stem}_….json"
-            )
+            self._end(f"this config's reports are named {self._plan.stem}_….json, not {wildcards.stem}_….json")
         outdated = [] if self._judge.current_report(wildcards.kind) else [self.outdated_marker]
         return [*(cell.metrics for cell in self._plan.cells_for(wildcards.kind)), *outdated]
 
@@ -115,9 +111,7 @@ class Session:
         def marker(wildcards: Any) -> list[str]:
             cell = self._cells.get(wildcards.cell)
             cell = cell.repeated() if cell and repeat else cell
-            return (
-                [self.outdated_marker] if cell and Path(cell.metrics).exists() and not cell.stored() else []
-            )
+            return [self.outdated_marker] if cell and Path(cell.metrics).exists() and not cell.stored() else []
 
         return marker
 
@@ -140,15 +134,11 @@ class Session:
         jobs = list(self._workflow.dag.jobs)
         training = [job for job in jobs if job.rule.name in ("train", "repeat")]
         pending = [
-            self._cells[job.wildcards.cell].repeated()
-            if job.rule.name == "repeat"
-            else self._cells[job.wildcards.cell]
+            self._cells[job.wildcards.cell].repeated() if job.rule.name == "repeat" else self._cells[job.wildcards.cell]
             for job in training
             if self._workflow.dag.needrun(job)
         ]
-        self._kinds = [
-            kind for kind in KINDS if any(j.rule.name == "check" and j.wildcards.kind == kind for j in jobs)
-        ]
+        self._kinds = [kind for kind in KINDS if any(j.rule.name == "check" and j.wildcards.kind == kind for j in jobs)]
         with self._ending_on_user_errors():
             self._lock_folder()
             if self._on_cluster:
@@ -266,9 +256,7 @@ def usable_cores() -> int:
 
 def _lay_out(cell: Cell) -> None:
     """An earlier result goes first, so that it can never stand in for this attempt."""
-    job = Job(
-        spec=cell.spec, data_dir=str(Path(cell.data_folder).absolute()), audit=cell.audit, repeat=cell.repeat
-    )
+    job = Job(spec=cell.spec, data_dir=str(Path(cell.data_folder).absolute()), audit=cell.audit, repeat=cell.repeat)
     Path(cell.metrics).unlink(missing_ok=True)
     Path(cell.folder, FAILURE_FILE).unlink(missing_ok=True)
     write_atomically(Path(cell.folder, SPEC_FILE), job.model_dump_json(indent=1))

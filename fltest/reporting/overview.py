@@ -76,9 +76,7 @@ class Overview:
         for cause in group_causes(self.outcomes, list(self.runs.values())):
             outcomes = [self.outcomes[place] for place in cause.outcomes]
             scope = ", ".join(f"{name} {show(value)}" for name, value in cause.common.items())
-            failures.append(
-                Failure(outcomes, f"only with {scope}" if scope else "", self._advice(outcomes[0]))
-            )
+            failures.append(Failure(outcomes, f"only with {scope}" if scope else "", self._advice(outcomes[0])))
         return sorted(failures, key=lambda failure: failure.outcomes[0].test_type == "audit")
 
     def _advice(self, outcome: Outcome) -> str:
@@ -100,7 +98,5 @@ class Overview:
         if outcome.test_type == "metamorphic":
             return "try other seeds to tell noise from a trend"
         if all(run.audit for run in runs):
-            return (
-                "every audit passed, so this is rounding or noise that training amplified; compare the curves"
-            )
+            return "every audit passed, so this is rounding or noise that training amplified; compare the curves"
         return "turn testing.audit on to find the round and the cause"

@@ -32,9 +32,7 @@ def html_page(name: str, overview: Overview, folder: Path) -> str:
     runs = list(overview.runs.values())
     statuses = _cell_statuses(overview)
     varying = varying_knobs([run.params for run in runs])
-    results = {
-        os.path.relpath(parent, folder): parent for parent in {Path(run.folder).parent for run in runs}
-    }
+    results = {os.path.relpath(parent, folder): parent for parent in {Path(run.folder).parent for run in runs}}
     links = {parent: quote(Path(relative).as_posix()) for relative, parent in results.items()}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fltest.reporting"),
@@ -88,9 +86,7 @@ def _groups(overview: Overview, statuses: dict[str, str]) -> list[Group]:
 def _versions(runs: list[RunResult]) -> dict[str, dict[str, Any]]:
     by_name: dict[str, dict[str, Any]] = {}
     for run in runs:
-        entry = by_name.setdefault(
-            run.run_name, {"engine": run.engine, "versions": {}, "cells": 0, "seconds": 0}
-        )
+        entry = by_name.setdefault(run.run_name, {"engine": run.engine, "versions": {}, "cells": 0, "seconds": 0})
         entry["versions"] |= run.versions
         entry["cells"] += 1
         entry["seconds"] += run.duration_seconds
@@ -98,14 +94,8 @@ def _versions(runs: list[RunResult]) -> dict[str, dict[str, Any]]:
 
 
 def _pictures(runs: list[RunResult]) -> dict[str, str]:
-    files = {
-        run.run_id: Path(run.folder, RECONSTRUCTION_FILE) for run in runs if "reconstruction_mse" in run.final
-    }
-    return {
-        run_id: base64.b64encode(file.read_bytes()).decode()
-        for run_id, file in files.items()
-        if file.exists()
-    }
+    files = {run.run_id: Path(run.folder, RECONSTRUCTION_FILE) for run in runs if "reconstruction_mse" in run.final}
+    return {run_id: base64.b64encode(file.read_bytes()).decode() for run_id, file in files.items() if file.exists()}
 
 
 def _curves(run: RunResult) -> dict[str, Any]:

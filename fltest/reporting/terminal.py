@@ -56,9 +56,7 @@ def print_grid(
         if name in (*_ALWAYS_STATED, "engine") or show(value) != show(written(DEFAULTS[name]))
     ]
     say(console, ", ".join(stated), "dim")
-    knobs = [
-        [show(params.get(name, "")) for name in varying] for params in settings[len(settings) - len(rows) :]
-    ]
+    knobs = [[show(params.get(name, "")) for name in varying] for params in settings[len(settings) - len(rows) :]]
     print_table(
         console,
         [headers[0], *varying, *headers[1:]],
@@ -71,17 +69,19 @@ def print_overview(console: Console, overview: Overview) -> None:
     for check, outcomes in overview.by_check.items():
         _print_unfailed(console, check, outcomes)
     failures = overview.failures
-    if len(failures) > MAX_LISTED:
-        say(console, f"{len(failures) - MAX_LISTED} more causes of failure are in the HTML report")
+    briefly = failures[:-MAX_LISTED]
+    for failure in briefly[:MAX_ROWS]:
+        first = failure.outcomes[0]
+        say(console, f"✗ {len(failure.outcomes)} like {first.name}: {first.detail.splitlines()[0]}")
+    if len(briefly) > MAX_ROWS:
+        say(console, f"{len(briefly) - MAX_ROWS} more causes of failure are in the HTML report")
     for failure in failures[-MAX_LISTED:]:
         shown = failure.outcomes if overview.summary["FAIL"] <= MAX_LISTED else failure.outcomes[:1]
         say(console)
         for outcome in shown:
             _print_outcome(console, outcome)
         more = len(failure.outcomes) - len(shown)
-        if notes := [
-            note for note in (f"{more} more fail the same way" if more else "", failure.scope) if note
-        ]:
+        if notes := [note for note in (f"{more} more fail the same way" if more else "", failure.scope) if note]:
             say(console, _INDENT + "; ".join(notes))
         say(console, f"{_INDENT}next: {failure.advice}")
     say(console)
@@ -89,10 +89,7 @@ def print_overview(console: Console, overview: Overview) -> None:
 
 
 def _counts(summary: dict[str, int]) -> str:
-    return (
-        ", ".join(f"{count} {status}" for status, count in summary.items() if count)
-        or "no check was asked for"
-    )
+    return ", ".join(f"{count} {status}" for status, count in summary.items() if count) or "no check was asked for"
 
 
 def _number(value: object) -> str:
@@ -129,19 +126,14 @@ def _print_unfailed(console: Console, check: str, outcomes: list[Outcome]) -> No
     say(console)
     if check == "audit" or len(listed) > MAX_LISTED:
         warned = sum(bool(outcome.warnings) for outcome in outcomes)
-        say(
-            console,
-            f"{check}: {_counts(summarise(outcomes))}" + (f"; {warned} with a warning" if warned else ""),
-        )
+        say(console, f"{check}: {_counts(summarise(outcomes))}" + (f"; {warned} with a warning" if warned else ""))
         listed = sorted(notable, key=lambda outcome: outcome.status != "XPASS")[: MAX_LISTED // 2]
     for outcome in listed:
         _print_outcome(console, outcome)
 
 
 def _print_outcome(console: Console, outcome: Outcome) -> None:
-    head = Text.assemble(
-        "[", status_text(outcome.status), "] ", printable(f"{check_name(outcome)}: {outcome.name}")
-    )
+    head = Text.assemble("[", status_text(outcome.status), "] ", printable(f"{check_name(outcome)}: {outcome.name}"))
     console.print(head, soft_wrap=True)
     for line in outcome.detail.splitlines()[:MAX_LISTED]:
         say(console, _INDENT + line)
@@ -154,7 +146,4 @@ def print_pitfalls(console: Console, pitfalls: Sequence[Pitfall]) -> None:
         say(console, f"[{pitfall.severity}] {pitfall.id}: {pitfall.message}", "bold")
         for line in pitfall.fragment.splitlines():
             say(console, _INDENT + line)
-    say(
-        console,
-        f"{len(pitfalls)} pitfall(s); a fragment's keys replace the config's" if pitfalls else "no pitfalls",
-    )
+    say(console, f"{len(pitfalls)} pitfall(s); a fragment's keys replace the config's" if pitfalls else "no pitfalls")

@@ -59,11 +59,7 @@ class Case:
             case "dataset":
                 return [] if value == BUNDLED else [BUNDLED]
             case "model_name":
-                return (
-                    _SIMPLER_MODELS[: _SIMPLER_MODELS.index(value)]
-                    if value in _SIMPLER_MODELS
-                    else _SIMPLER_MODELS
-                )
+                return _SIMPLER_MODELS[: _SIMPLER_MODELS.index(value)] if value in _SIMPLER_MODELS else _SIMPLER_MODELS
             case "attacks" | "defenses":
                 fewer = [value[:place] + value[place + 1 :] for place in range(len(value))]
                 return [[], *fewer] if len(value) > 1 else fewer

@@ -31,9 +31,7 @@ def distinct_failures(plan: Plan) -> Iterator[tuple[Outcome, Case]]:
 
     for failure in reversed(overview.failures):
         outcomes = [
-            o
-            for o in failure.outcomes
-            if o.test_type == "audit" or explained.isdisjoint(o.evidence["run_ids"])
+            o for o in failure.outcomes if o.test_type == "audit" or explained.isdisjoint(o.evidence["run_ids"])
         ]
         if not outcomes:
             continue
@@ -46,9 +44,7 @@ def distinct_failures(plan: Plan) -> Iterator[tuple[Outcome, Case]]:
 
 
 class Shrinker:
-    def __init__(
-        self, plan: Plan, failure: Outcome, budget: int, options: Options, *, verbose: bool = False
-    ) -> None:
+    def __init__(self, plan: Plan, failure: Outcome, budget: int, options: Options, *, verbose: bool = False) -> None:
         self.failure = failure  # of the simplest case so far
         self.tried = 0
         self._plan, self._budget, self._options, self._verbose = plan, budget, options, verbose
@@ -69,9 +65,7 @@ class Shrinker:
             choices = list(case.steps())
             # Every knob's boldest step comes first, in case the budget ends within this batch.
             self._try([case.after(step) for rank in itertools.zip_longest(*choices) for step in rank if step])
-            held = [
-                next((step for step in steps if self._verdict(case.after(step))), None) for steps in choices
-            ]
+            held = [next((step for step in steps if self._verdict(case.after(step))), None) for steps in choices]
             if not any(held):
                 break
             case = self._furthest(case, [step for step in held if step])

@@ -11,9 +11,7 @@ from fltest.testing.values import chance_warnings, exceeds, unusable, value_of
 __all__ = ["cross_framework", "determinism"]
 
 
-def cross_framework(
-    runs: Sequence[RunResult], metric: str = "accuracy", tolerance: float = 0.05
-) -> list[Outcome]:
+def cross_framework(runs: Sequence[RunResult], metric: str = "accuracy", tolerance: float = 0.05) -> list[Outcome]:
     """One outcome for each logical group: PASS when max − min of the final metric is within the tolerance."""
     groups = defaultdict(list)
     for run in runs:
@@ -61,19 +59,12 @@ def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -
         status, detail = "PASS", f"max|Δ|={evidence['max_delta']:.4f} (tol={tolerance:g})"
         if exceeds(max(values), min(values), tolerance):
             status, evidence["cause"] = "FAIL", "disagreement"
-            listed = ", ".join(
-                f"{run.run_name} {value:.6g}" for run, value in zip(group, values, strict=True)
-            )
+            listed = ", ".join(f"{run.run_name} {value:.6g}" for run, value in zip(group, values, strict=True))
             detail += f"\n{metric}: {listed}"
         else:
             warnings = chance_warnings(group)
     return Outcome(
-        test_type="differential",
-        name=name,
-        status=status,
-        detail=detail,
-        evidence=evidence,
-        warnings=warnings,
+        test_type="differential", name=name, status=status, detail=detail, evidence=evidence, warnings=warnings
     )
 
 
@@ -83,13 +74,8 @@ def _compare_weights(outcome: Outcome, run: RunResult, repeat: RunResult) -> Non
         for round, metrics in run.history.items()
         if metrics["weights_digest"] != repeat.history[round]["weights_digest"]
     ]
-    outcome.evidence |= {
-        "bit_identical": not differing,
-        "first_differing_round": min(differing, default=None),
-    }
-    outcome.detail += (
-        f"; weights differ from round {differing[0]}" if differing else "; weights bit-identical"
-    )
+    outcome.evidence |= {"bit_identical": not differing, "first_differing_round": min(differing, default=None)}
+    outcome.detail += f"; weights differ from round {differing[0]}" if differing else "; weights bit-identical"
     if not differing:
         outcome.warnings = []  # identical weights show that it repeats, whatever it learnt
     finding = repeat.audit and repeat.audit.finding

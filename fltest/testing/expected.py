@@ -25,11 +25,7 @@ def _accepts(entry: Expected, run: RunResult) -> bool:
 
 
 def accept_known(
-    outcomes: list[Outcome],
-    runs: Sequence[RunResult],
-    entries: Sequence[Expected],
-    metric: str,
-    tolerance: float,
+    outcomes: list[Outcome], runs: Sequence[RunResult], entries: Sequence[Expected], metric: str, tolerance: float
 ) -> list[Outcome]:
     by_id = {run.run_id: run for run in runs}
     reasons = {run.run_id: entry.reason for entry in entries for run in runs if _accepts(entry, run)}
@@ -40,19 +36,14 @@ def accept_known(
             continue
         if outcome.test_type != "audit":
             # Parity is excused only if the other runs agree among themselves.
-            if (
-                outcome.evidence.get("mode") != "cross_framework"
-                or outcome.evidence["cause"] == "metric_missing"
-            ):
+            if outcome.evidence.get("mode") != "cross_framework" or outcome.evidence["cause"] == "metric_missing":
                 continue
-            rest = cross_framework(
-                [by_id[run_id] for run_id in involved if run_id not in reasons], metric, tolerance
-            )
+            rest = cross_framework([by_id[run_id] for run_id in involved if run_id not in reasons], metric, tolerance)
             if any(other.status == "FAIL" for other in rest):
                 continue
         outcome.status = "XFAIL"
         outcome.detail += f"\nexpected: {reasons[accepted[0]]}"
-    return outcomes + [outcome for entry in entries if (outcome := _stopped(entry, runs))]
+    return outcomes + [stopped for entry in entries if (stopped := _stopped(entry, runs))]
 
 
 def _stopped(entry: Expected, runs: Sequence[RunResult]) -> Outcome | None:

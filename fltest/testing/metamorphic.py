@@ -39,9 +39,7 @@ def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
 
 def _trend(sweep: Sweep, runs: Sequence[RunResult]) -> tuple[str, list[str]]:
     relation = sweep.relation
-    points = [
-        (show(value), value_of(run, relation.metric)) for value, run in zip(sweep.values, runs, strict=True)
-    ]
+    points = [(show(value), value_of(run, relation.metric)) for value, run in zip(sweep.values, runs, strict=True)]
     must_not_drop = relation.direction == "non_decreasing"
     breaches = [
         f"it {'drops' if must_not_drop else 'rises'} by {abs(after - before):.4f} from {start} to {end}"
@@ -53,9 +51,7 @@ def _trend(sweep: Sweep, runs: Sequence[RunResult]) -> tuple[str, list[str]]:
 
 
 def _effect(sweep: Sweep, runs: Sequence[RunResult]) -> tuple[str, list[str]]:
-    points = [
-        (show(value), run.final["weights_digest"]) for value, run in zip(sweep.values, runs, strict=True)
-    ]
+    points = [(show(value), run.final["weights_digest"]) for value, run in zip(sweep.values, runs, strict=True)]
     breaches = [
         f"{first} and {second} give bit-identical weights: the setting does nothing"
         for (first, one), (second, other) in itertools.combinations(points, 2)

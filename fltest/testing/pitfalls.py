@@ -49,14 +49,9 @@ def _fragment(config: Config, found: _Found) -> str:
     fragment = {found.key: found.mend(written(getattr(config, found.key)))}
     runs = [written_run(run) for run in config.runs]
     if found.as_list and all(found.key in run for run in runs):
-        fragment["runs"] = [
-            *runs,
-            {key: value for key, value in runs[0].items() if key not in (found.key, "name")},
-        ]
+        fragment["runs"] = [*runs, {key: value for key, value in runs[0].items() if key not in (found.key, "name")}]
     elif not found.as_list and any(found.key in run for run in runs):
-        fragment["runs"] = [
-            run | {found.key: found.mend(run[found.key])} if found.key in run else run for run in runs
-        ]
+        fragment["runs"] = [run | {found.key: found.mend(run[found.key])} if found.key in run else run for run in runs]
     return yaml.safe_dump(fragment, default_flow_style=None, sort_keys=False, allow_unicode=True)
 
 
@@ -93,9 +88,7 @@ def _threats(specs: Sequence[RunSpec]) -> Iterator[_Found]:
         if spec.strategy.name.endswith("_clipping") or any(defense.built_in() for defense in spec.defenses)
     ]
     if blunting and not any(spec.strategy.name in ROBUST_STRATEGIES for spec in attacked):
-        message = (
-            "only clipping or noise faces a strong attack; they blunt it, and a robust rule can reject it"
-        )
+        message = "only clipping or noise faces a strong attack; they blunt it, and a robust rule can reject it"
         yield _Found("P6_user_expertise", "medium", message, "strategy", _adding("median"), as_list=True)
 
 
@@ -114,9 +107,7 @@ def _data(specs: Sequence[RunSpec]) -> Iterator[_Found]:
 def _blind_spots(specs: Sequence[RunSpec]) -> Iterator[_Found]:
     if not any(spec.data_distribution == "dirichlet" for spec in specs):
         message = "all shards are about equally large, so a wrong weighting of clients barely shows"
-        yield _Found(
-            "D1_equal_shards", "high", message, "data_distribution", _adding("dirichlet"), as_list=True
-        )
+        yield _Found("D1_equal_shards", "high", message, "data_distribution", _adding("dirichlet"), as_list=True)
     if all(spec.model_name in MODELS and spec.model_name not in MODELS_WITH_BUFFERS for spec in specs):
         message = "no model has buffers, the commonest trigger of framework bugs"
         yield _Found("D2_no_buffers", "medium", message, "model_name", _adding("LeNetBN"), as_list=True)

@@ -65,9 +65,7 @@ def apply_to_update(hooks: list[Hook], trained: Weights, received: Weights) -> W
             changed = hook.actor.update(trained, own_copy, hook.turn)
             if not isinstance(changed, dict):
                 raise FLTestError(f"{hook.name}: `update` must return the weights to send")
-            if problem := layout_problem(
-                {name: np.asarray(array) for name, array in changed.items()}, received
-            ):
+            if problem := layout_problem({name: np.asarray(array) for name, array in changed.items()}, received):
                 raise FLTestError(f"{hook.name}: in the weights that `update` returned, {problem[1]}")
             trained = conform(changed, received)
     return trained

@@ -45,9 +45,7 @@ class Learner:
         if problem := layout_problem(weights, self.initial):
             raise FLTestError(f"the framework's model does not fit: {problem[1]}")
         arrays = conform(weights, self.initial)
-        self.model.load_state_dict(
-            {n: torch.from_numpy(np.require(a, requirements="W")) for n, a in arrays.items()}
-        )
+        self.model.load_state_dict({n: torch.from_numpy(np.require(a, requirements="W")) for n, a in arrays.items()})
 
     def tensors(self, examples: Examples) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.from_numpy(examples.x).to(self.device), torch.from_numpy(examples.y).to(self.device)
@@ -57,9 +55,7 @@ class Learner:
         x, y = self.tensors(examples)
         self._seed_dropout(int(rng.integers(2**62)))
         step = self._optimizer(settings.lr)
-        anchors = (
-            [parameter.detach().clone() for parameter in self.parameters] if settings.proximal_mu else []
-        )
+        anchors = [parameter.detach().clone() for parameter in self.parameters] if settings.proximal_mu else []
         self.model.train()
         steps = 0
         for _ in range(settings.epochs):

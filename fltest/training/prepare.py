@@ -8,15 +8,7 @@ from PIL import Image
 
 from fltest._base.errors import FLTestError, describe_os_error
 from fltest._base.files import write_atomically
-from fltest.core.datasets import (
-    BUNDLED,
-    BUNDLED_FILE,
-    DATASETS,
-    IMAGE_SIZE,
-    Dataset,
-    channels_first,
-    read_npz,
-)
+from fltest.core.datasets import BUNDLED, BUNDLED_FILE, DATASETS, IMAGE_SIZE, Dataset, channels_first, read_npz
 
 
 def prepare(name: str, source: Path, folder: Path) -> None:
@@ -40,10 +32,7 @@ def _resized(x: np.ndarray) -> np.ndarray:
     size = (IMAGE_SIZE, IMAGE_SIZE)
     if x.ndim != 4 or x.shape[2:] == size:
         return x
-    planes = [
-        Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR)
-        for plane in x.reshape(-1, *x.shape[2:])
-    ]
+    planes = [Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in x.reshape(-1, *x.shape[2:])]
     return np.stack([np.asarray(plane) for plane in planes]).reshape(*x.shape[:2], *size)
 
 
@@ -53,16 +42,13 @@ def _from_torchvision(name: str, dataset: Dataset, root: Path) -> dict[str, np.n
     arrays = {}
     for split in ("train", "test"):
         try:
-            loaded = getattr(torchvision.datasets, dataset.torchvision_class)(
-                root, split == "train", download=True
-            )
+            loaded = getattr(torchvision.datasets, dataset.torchvision_class)(root, split == "train", download=True)
         except Exception as error:  # torchvision raises many kinds for a failed or damaged download
             folder = root / dataset.folder
             missing = [file for file in dataset.md5 if not (folder / file).exists()] or list(dataset.md5)
             reason = str(error).strip().partition("\n")[0].rstrip(":")
             raise FLTestError(
-                f"{name} could not be downloaded or read ({reason}). "
-                f"Put {', '.join(missing)}, unpacked, in {folder}"
+                f"{name} could not be downloaded or read ({reason}). Put {', '.join(missing)}, unpacked, in {folder}"
             ) from error
         arrays[f"x_{split}"] = channels_first(np.asarray(loaded.data))
         arrays[f"y_{split}"] = np.asarray(loaded.targets, np.int64)

@@ -53,12 +53,7 @@ class LocalGrid(Grid):
         return self._run
 
     def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
     ) -> Message:
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
@@ -70,16 +65,12 @@ class LocalGrid(Grid):
         for message in messages:
             tickets.append(uuid.uuid4().hex)
             with self._one_at_a_time:
-                reply = self._client_app(
-                    _over_the_wire(message), self._contexts[message.metadata.dst_node_id]
-                )
+                reply = self._client_app(_over_the_wire(message), self._contexts[message.metadata.dst_node_id])
                 self._replies[tickets[-1]] = _over_the_wire(reply)
         return tickets
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [self._replies.pop(ticket) for ticket in message_ids]
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         return self.pull_messages(self.push_messages(messages))

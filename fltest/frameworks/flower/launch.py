@@ -32,9 +32,7 @@ def ray_settings(federation: Federation) -> dict[str, Any]:
             "num_cpus": 1,
             "num_gpus": gpus,
             "include_dashboard": False,
-            "object_store_memory": max(
-                100 * 2**20, 8 * sum(a.nbytes for a in federation.initial_weights().values())
-            ),
+            "object_store_memory": max(100 * 2**20, 8 * sum(a.nbytes for a in federation.initial_weights().values())),
             "_temp_dir": str(federation.scratch / "ray"),
         },
     }

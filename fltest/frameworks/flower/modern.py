@@ -19,9 +19,7 @@ try:
     from flwr.serverapp import Grid, ServerApp
     from flwr.serverapp import strategy as strategies
 except ImportError as error:
-    raise FLTestError(
-        f"this Flower release has no Message API strategies ({error}); use flwr_legacy"
-    ) from error
+    raise FLTestError(f"this Flower release has no Message API strategies ({error}); use flwr_legacy") from error
 
 
 def run(federation: Federation) -> None:
@@ -85,11 +83,7 @@ def _server_app(federation: Federation) -> ServerApp:
 def _strategy(federation: Federation) -> Any:
     spec = federation.spec
     # Without the minimums, sampling races with the nodes' registration.
-    options = {
-        "fraction_evaluate": 0.0,
-        "min_train_nodes": spec.num_clients,
-        "min_available_nodes": spec.num_clients,
-    }
+    options = {"fraction_evaluate": 0.0, "min_train_nodes": spec.num_clients, "min_available_nodes": spec.num_clients}
     if aggregation_source(spec) == "supplied":
         strategy: Any = _Supplied(FormulaAggregator(federation), **options)
     else:

@@ -6,13 +6,7 @@ from typing import Any
 from fltest._base.errors import FLTestError
 from fltest.frameworks.federation import Federation
 from fltest.frameworks.nvflare.private import client_api_parts
-from fltest.frameworks.nvflare.server import (
-    AveragingController,
-    JobModel,
-    Liaison,
-    fedopt_aggregator,
-    server_optimizer,
-)
+from fltest.frameworks.nvflare.server import AveragingController, JobModel, Liaison, fedopt_aggregator, server_optimizer
 from fltest.frameworks.nvflare.site import serve_task, site_name
 from fltest.frameworks.support import private_imports
 
@@ -118,14 +112,10 @@ class _Transport(WFCommSpec):
         self._api = PARTS.api({ConfigKey.TASK_EXCHANGE: self._exchange})
         self._api.init()
         self._results: list[Any] = []
-        self._api.data_bus.subscribe(
-            [PARTS.result_topic], lambda topic, data, bus: self._results.append(data)
-        )
+        self._api.data_bus.subscribe([PARTS.result_topic], lambda topic, data, bus: self._results.append(data))
 
     def broadcast(self, task: Any, fl_ctx: Any, targets: list[str] | None = None, *limits: Any) -> None:
-        clients = [
-            client for client in fl_ctx.get_engine().get_clients() if not targets or client.name in targets
-        ]
+        clients = [client for client in fl_ctx.get_engine().get_clients() if not targets or client.name in targets]
         # As on a network, replies come in no fixed order.
         for client in random.sample(clients, len(clients)):
             client_task = ClientTask(client, task)

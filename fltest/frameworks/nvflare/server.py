@@ -128,9 +128,7 @@ class OrderedAccumulator(InTimeAccumulateWeightedAggregator):
 
     def aggregate(self, fl_ctx: Any) -> Any:
         held, self._held = self._held, []
-        for reply in sorted(
-            held, key=lambda reply: site_index(reply.get_peer_prop(ReservedKey.IDENTITY_NAME, ""))
-        ):
+        for reply in sorted(held, key=lambda reply: site_index(reply.get_peer_prop(ReservedKey.IDENTITY_NAME, ""))):
             super().accept(reply, fl_ctx)
         return super().aggregate(fl_ctx)
 

@@ -57,9 +57,7 @@ def _job(federation: Federation) -> Any:
     spec, scratch = federation.spec, str(federation.scratch)
     # A job keeps a model's class and drops its weights, so they travel as a checkpoint.
     checkpoint = str(federation.scratch / "initial.pt")
-    torch.save(
-        {name: torch.from_numpy(array) for name, array in federation.initial_weights().items()}, checkpoint
-    )
+    torch.save({name: torch.from_numpy(array) for name, array in federation.initial_weights().items()}, checkpoint)
     script = federation.scratch / SITE_SCRIPT.name
     script.write_bytes(SITE_SCRIPT.read_bytes())
     if optimizer := server_optimizer(spec):

@@ -29,6 +29,4 @@ def serve_task(api: Any, federation: Federation) -> None:
     )
     params = {name: torch.from_numpy(array) for name, array in weights.items()}
     # NVFlare weights by this key whatever it counts, and silently by 1 without it.
-    api.send(
-        FLModel(params=params, params_type=ParamsType.FULL, meta={FLMetaKey.NUM_STEPS_CURRENT_ROUND: count})
-    )
+    api.send(FLModel(params=params, params_type=ParamsType.FULL, meta={FLMetaKey.NUM_STEPS_CURRENT_ROUND: count}))

@@ -87,23 +87,15 @@ FAULTS = {
     "client_dropped": Fault(replies=lambda replies, _: replies[:-1] or replies),
     "client_counted_twice": Fault(replies=lambda replies, _: [*replies, replies[0]]),
     "last_round_skipped": Fault(rounds=lambda rounds, _: rounds - 1),
-    "stale_global_model": Fault(
-        task=lambda task, memory: replace(task, weights=memory.models[max(1, task.round - 1)])
-    ),
-    "initial_weights_lost": Fault(
-        initial=lambda weights, _: map_floats(weights, lambda name, array: np.flip(array))
-    ),
+    "stale_global_model": Fault(task=lambda task, memory: replace(task, weights=memory.models[max(1, task.round - 1)])),
+    "initial_weights_lost": Fault(initial=lambda weights, _: map_floats(weights, lambda name, array: np.flip(array))),
     "float16_down": Fault(task=lambda task, _: replace(task, weights=_float16(task.weights))),
-    "float16_up": Fault(
-        replies=lambda replies, _: [(_float16(weights), count) for weights, count in replies]
-    ),
+    "float16_up": Fault(replies=lambda replies, _: [(_float16(weights), count) for weights, count in replies]),
     "tensor_not_aggregated": _kept_from_before(lambda names: names[-1:]),
     "tensors_swapped": Fault(aggregate=_swapped),
     "buffers_left_out": _kept_from_before(lambda names: [name for name in names if ".running_" in name]),
     "integer_buffer_zeroed": Fault(aggregate=_counter_zeroed),
-    "accumulator_not_reset": Fault(
-        replies=lambda _, memory: [reply for past in memory.replies for reply in past]
-    ),
+    "accumulator_not_reset": Fault(replies=lambda _, memory: [reply for past in memory.replies for reply in past]),
     "every_client_on_shard_0": Fault(task=lambda task, _: replace(task, shard=0)),
     "round_number_stuck": Fault(task=lambda task, _: replace(task, round=1)),
     "learning_rate_doubled": Fault(task=lambda task, _: replace(task, lr=2 * task.lr)),
@@ -130,17 +122,13 @@ class Planted:
         return self._fault.aggregate(real(self._fault.replies(replies, self._memory)), self._memory)
 
 
-def as_backend(
-    name: str, plant_and_run: Callable[[Planted, Federation], None]
-) -> Callable[[Federation], None]:
+def as_backend(name: str, plant_and_run: Callable[[Planted, Federation], None]) -> Callable[[Federation], None]:
     if name not in FAULTS:
         raise AttributeError(name)
 
     def run(federation: Federation) -> None:
         if federation.spec.engine != "inprocess":
-            raise FLTestError(
-                "a planted fault needs `engine: inprocess`: patches do not reach a simulator's clients"
-            )
+            raise FLTestError("a planted fault needs `engine: inprocess`: patches do not reach a simulator's clients")
         plant_and_run(Planted(FAULTS[name], federation), federation)
 
     return run

@@ -22,18 +22,14 @@ def _plant_and_run(planted: Planted, federation: Federation) -> None:
     def call(self: Any, message: Any, context: Any) -> Any:
         content, config = message.content, message.content["config"]
         shard = context.node_config["partition-id"]
-        task = planted.deliver(
-            Task(to_weights(content["arrays"]), config["server-round"], config["lr"], shard)
-        )
+        task = planted.deliver(Task(to_weights(content["arrays"]), config["server-round"], config["lr"], shard))
         content["arrays"], config["server-round"], config["lr"] = to_record(task.weights), task.round, task.lr
         context.node_config["partition-id"] = task.shard
         return real_call(self, message, context)
 
     def mean(records: list[Any], key: str) -> Any:
         def real(replies: Replies) -> Any:
-            contents = [
-                RecordDict({"arrays": to_record(w), "metrics": MetricRecord({key: n})}) for w, n in replies
-            ]
+            contents = [RecordDict({"arrays": to_record(w), "metrics": MetricRecord({key: n})}) for w, n in replies]
             return to_weights(real_mean(contents, key))
 
         replies = [(to_weights(record["arrays"]), record["metrics"][key]) for record in records]

@@ -1,0 +1,108 @@
+"""The audit's two promises: it names every planted fault, and raises no alarm on correct cells.
+
+Usage: python benchmarks/audit.py [CELLS]. With the default of 200 it takes about eight minutes.
+"""
+
+import contextlib
+import random
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from harness import machine, write_config
+
+import fltest
+from fltest.commands.selftest import FAULTS, PLANTED_IN, run_trials
+from fltest.core.knobs import DISTRIBUTIONS, MODELS, MODELS_WITH_BUFFERS
+from fltest.pipeline.invoke import Options
+from fltest.strategies import STRATEGIES
+
+SHARED = {"dataset": "fashion_mnist_mini", "dataset_partitions": 120, "max_test_data_size": 64, "engine": "inprocess"}
+NOISY = [
+    {"name": "fixed_clipping", "params": {"clip_norm": 0.05, "noise_multiplier": 0.3}},
+    {"name": "adaptive_clipping", "params": {"clip_norm": 0.05, "noise_multiplier": 0.3, "count_stddev": 0.5}},
+]
+
+
+def correct_strategies(framework: str, model: str) -> list[Any]:
+    """What docs/findings.md leaves: the strategies that this framework computes as defined."""
+    if not framework.startswith("flwr"):
+        return [name for name in STRATEGIES if (framework, name) != ("nvflare", "fedadam")] + NOISY
+    if model in MODELS_WITH_BUFFERS:
+        return ["median", "trimmed_mean"] + (["fedavg", "fedprox"] if framework == "flwr" else [])
+    plain = ["fedavg", "fedprox", "fedavgm", "fedadagrad", "fedyogi", "median", "trimmed_mean", "fixed_clipping"]
+    return [*plain, NOISY[0]] + (["krum", "bulyan"] if framework == "flwr_legacy" else [])
+
+
+def correct_run(seed: int, most_fits: int = 300) -> dict[str, Any]:
+    """One seeded cell. `most_fits` caps clients × rounds."""
+    draw = random.Random(seed)
+    framework = ["flwr", "nvflare", "flwr_legacy", "flwr", "nvflare", "reference"][seed % 6]
+    model = "ResNet18" if seed % 25 == 24 else draw.choice([name for name in MODELS if name != "ResNet18"])
+    sizes = [(clients, rounds) for clients in (1, 2, 3, 7, 12, 30, 100) for rounds in (1, 3, 10, 30)]
+    clients, rounds = draw.choice([(c, r) for c, r in sizes if c * r <= (6 if model == "ResNet18" else most_fits)])
+    strategies = correct_strategies(framework, model)
+    fewest = {"trimmed_mean": 3, "krum": 4, "multi_krum": 4, "bulyan": 7}
+    possible = [strategy for strategy in strategies if clients >= fewest.get(str(strategy), 1)]
+    optimizer = draw.choice(["SGD", "Adam"])
+    return {
+        "framework": framework,
+        "name": framework,
+        "seed": seed,
+        "model_name": model,
+        "num_clients": clients,
+        "num_rounds": rounds,
+        "strategy": "fedavg" if "fedavg" in possible and draw.random() < 0.4 else draw.choice(possible),
+        "optimizer": optimizer,
+        "client_lr": draw.choice([0.01, 0.05] if optimizer == "SGD" else [0.001, 0.003]),
+        "client_momentum": draw.choice([0, 0.9]),
+        "data_distribution": draw.choice(DISTRIBUTIONS),
+        "reply_order": draw.choice(["client", "arrival"]),
+    }
+
+
+def planted_faults() -> bool:
+    trials = run_trials([(framework, fault) for fault in FAULTS for framework in PLANTED_IN], Options())
+    print("\n| Fault | Parity | Audit |\n|---|---|---|")
+    for fault in FAULTS:
+        own = [trial for trial in trials if trial.fault == fault]
+        parity = {"caught" if trial.parity_fails else "missed" for trial in own}
+        audit = {"round {}, {}: `{}`".format(*trial.found) if trial.found else "missed" for trial in own}
+        print(f"| `{fault}` | {' / '.join(sorted(parity))} | {' / '.join(sorted(audit))} |")
+    return all(trial.is_right for trial in trials)
+
+
+def correct_cells(count: int) -> bool:
+    runs = [correct_run(seed) for seed in range(count)]
+    # Real arrival order needs real simulators.
+    for run in [run for run in runs if run["reply_order"] == "arrival" and run["num_clients"] == 3][:4]:
+        run["engine"] = "simulator"
+    result = fltest.run(write_config(Path(), "correct", **SHARED, runs=runs), command="run")
+    for outcome in result.failures:
+        print(outcome.name, outcome.detail, sep="\n")
+    ratios = [ratio for run in result.runs for ratio in run.audit.error_over_bound.values()]
+    noiseless = [
+        ratio for run in result.runs if "noise" not in str(run.params) for ratio in run.audit.error_over_bound.values()
+    ]
+    diverged = sum(bool(run.audit.warnings) for run in result.runs)
+    print(f"\n{len(result.failures)} alarms in {len(result.runs)} correct cells and {len(ratios)} checked rounds")
+    print(f"largest error ÷ bound {max(ratios):.2f}, without noise {max(noiseless):.2f}; {diverged} diverged")
+    for knob in (
+        "framework",
+        "model_name",
+        "num_clients",
+        "num_rounds",
+        "optimizer",
+        "data_distribution",
+        "reply_order",
+    ):
+        print(knob, dict(sorted(Counter(run[knob] for run in runs).items())))
+    return result.passed
+
+
+if __name__ == "__main__":
+    print(machine())
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        sys.exit(0 if all([planted_faults(), correct_cells(int(sys.argv[1]) if sys.argv[1:] else 200)]) else 1)

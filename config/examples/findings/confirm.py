@@ -1,0 +1,134 @@
+"""Each finding again with the framework alone: nothing of FLTest is imported.
+
+Run it to print (what the definition gives, what the framework gave). Each function is named as its config.
+"""
+
+import logging
+import math
+import os
+from types import SimpleNamespace
+
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import strategy as flower
+from flwr.supercore.task_identity import TaskIdentity
+
+
+def flower_round(strategy, model, replies, counts=None, number=1):
+    """One round of a Message API strategy. Models are lists of arrays, or of numbers."""
+
+    def record(arrays):
+        floats = [np.atleast_1d(np.float32(a)) if isinstance(a, float) else np.asarray(a) for a in arrays]
+        return ArrayRecord({str(place): Array(array) for place, array in enumerate(floats)})
+
+    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+    grid = SimpleNamespace(get_node_ids=lambda: range(2, 2 + len(replies)))
+    tasks = strategy.configure_train(number, record(model), ConfigRecord(), grid)
+    answers = [
+        Message(RecordDict({"arrays": record(reply), "metrics": MetricRecord({"num-examples": count})}), reply_to=task)
+        for task, reply, count in zip(tasks, replies, counts or [1] * len(replies), strict=True)
+    ]
+    return strategy.aggregate_train(number, answers)[0].to_numpy_ndarrays()
+
+
+def flower_adam_bias_correction():
+    (step,) = flower_round(flower.FedAdam(eta=1.0, beta_1=0.9, beta_2=0.99, tau=1e-9), [0.0], [[1.0], [1.0]])
+    return 0.1 / math.sqrt(0.01), step.item()
+
+
+def flower_clipping_wrong_way():
+    strategy = flower.DifferentialPrivacyServerSideAdaptiveClipping(flower.FedAvg(), 0, 2, initial_clipping_norm=1)
+    flower_round(strategy, [0.0], [[5.0], [5.0]])  # both are clipped, so the norm must grow
+    return math.exp(-0.2 * (0 - 0.5)), strategy.clipping_norm
+
+
+def flower_noise_for_next_norm():
+    np.random.seed(0)
+    strategy = flower.DifferentialPrivacyServerSideAdaptiveClipping(
+        flower.FedAvg(), 0.001, 2, initial_clipping_norm=1, clipped_count_stddev=0.01
+    )
+    ones = np.ones(10**6, np.float32)
+    (result,) = flower_round(strategy, [0 * ones], [[ones], [ones]])
+    return 1.0, float(result.std() / (strategy.noise_multiplier * 1 / 2))  # in units of z·C/n
+
+
+def flower_counters_in_norm():
+    strategy = flower.DifferentialPrivacyServerSideFixedClipping(flower.FedAvg(), 0, 1.0, 2)
+    weight, _ = flower_round(strategy, [0.0, 0], [[0.5, 100], [0.5, 100]])  # 0.5 is within the norm
+    return 0.5, weight.item()
+
+
+def flower_clipping_zero_update():
+    strategy = flower.DifferentialPrivacyServerSideFixedClipping(flower.FedAvg(), 0, 1.0, 2)
+    try:
+        return 0.25, flower_round(strategy, [0.0], [[0.0], [0.5]])[0].item()
+    except ZeroDivisionError:
+        return 0.25, "ZeroDivisionError"
+
+
+def flower_momentum_on_buffers():
+    strategy, variance = flower.FedAvgM(server_momentum=0.9), [1.0]
+    for number in (1, 2):  # every client reports a running variance of 0.1
+        variance = flower_round(strategy, variance, [[0.1], [0.1]], number=number)
+    return 0.1, variance[0].item()
+
+
+def flower_counters_zeroed():
+    from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
+    from flwr.server.strategy import FedAvg
+
+    reply = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([np.array(10)]), 1, {})
+    parameters, _ = FedAvg().aggregate_fit(1, [(None, reply), (None, reply)], [])
+    return 10, parameters_to_ndarrays(parameters)[0].item()
+
+
+def flower_multi_krum_weighted():
+    strategy = flower.MultiKrum(num_malicious_nodes=1, num_nodes_to_select=3)
+    (mean,) = flower_round(strategy, [0.0], [[0.0], [1.0], [2.0], [50.0]], counts=[1, 1, 1000, 1])
+    return 1.0, mean.item()
+
+
+def flower_bulyan_one_pass():
+    from flwr.server.strategy.aggregate import aggregate_bulyan, aggregate_krum
+
+    points = [0.0, 1.0, 3.0, 7.0, 12.0, 20.0, 21.0]
+    pairs = [([np.array([point])], 1) for point in points]
+    one_at_a_time = aggregate_bulyan(pairs, 1, aggregate_krum, to_keep=0)  # the legacy API's
+    (one_pass,) = flower_round(flower.Bulyan(num_malicious_nodes=1), [0.0], [[point] for point in points])
+    return one_at_a_time[0].item(), one_pass.item()
+
+
+def flower_krum_cancellation():
+    offsets = [9e-3, 0.0, 1e-3, 1.5e-3, 3e-3]  # the first is the outlier
+    replies = [[100.0, offset] for offset in offsets]  # beside one large weight that all share
+    _, chosen = flower_round(flower.Krum(num_malicious_nodes=1), [100.0, 0.0], replies)
+    return 1e-3, chosen.item()
+
+
+def flower_counters_in_distance():
+    replies = [[0.0, 10], [0.1, 50], [0.2, 90], [0.4, 30], [5.0, 31]]  # the last weight is the outlier
+    weight, _ = flower_round(flower.Krum(num_malicious_nodes=1), [0.0, 0], replies)
+    return 0.1, weight.item()
+
+
+def nvflare_adam_bias_correction():
+    import torch
+    from nvflare.app_opt.pt.fedopt import PTFedOptModelShareableGenerator
+
+    server = PTFedOptModelShareableGenerator(optimizer_args={"path": "torch.optim.Adam"}, device="cpu")
+    server.model = torch.nn.ParameterDict({"x": torch.zeros(1)})
+    server.optimizer = torch.optim.Adam(server.model.parameters(), lr=1.0, betas=(0.9, 0.99), eps=1e-9)
+    for _ in range(2):
+        weights, _ = server.server_update({"x": np.ones(1, np.float32)})
+    return 0.1 / math.sqrt(0.01) + 0.19 / math.sqrt(0.0199), weights["x"].item()
+
+
+FINDINGS = {name: check for name, check in globals().items() if "_" in name and name.startswith(("flower", "nvflare"))}
+del FINDINGS["flower_round"]
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    for name, check in FINDINGS.items():
+        print(name, *check())

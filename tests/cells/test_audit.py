@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from audit import SHARED, correct_run
+from helpers import specs_of
+from safetensors.numpy import load_file
+
+from fltest.commands.selftest import FAULTS, PLANTED_IN
+from fltest.frameworks.planted import faults
+from fltest.testing.audits import describe
+
+
+def found(record):
+    finding = record.audit.finding
+    return finding and (finding.round, finding.stage, finding.cause)
+
+
+def test_the_selftest_plants_every_fault():
+    assert list(FAULTS) == list(faults.FAULTS)
+
+
+@pytest.mark.parametrize("framework", PLANTED_IN)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_found_and_named(cell, framework, fault):
+    model = "LeNetBN" if "buffer" in fault or "swapped" in fault else "MLP"
+    assert found(cell(f"{PLANTED_IN[framework]}:{fault}", model_name=model, num_rounds=3)) == FAULTS[fault]
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_a_correct_cell_raises_no_alarm(cell, seed):
+    record = cell.of_spec(specs_of(**SHARED, runs=[correct_run(seed, most_fits=30)])[0])
+    assert (record.error, found(record)) == (None, None)
+    assert list(record.audit.error_over_bound) == list(record.history)
+
+
+def test_a_hundred_clients_raise_no_alarm(cell):
+    record = cell("nvflare", num_clients=100, num_rounds=1, data_distribution="iid", reply_order="arrival")
+    assert (record.error, found(record)) == (None, None)
+
+
+def test_the_diagnosis_gives_the_weights_and_keeps_only_that_rounds_arrays(cell):
+    record = cell(f"{PLANTED_IN['flwr']}:unweighted_mean", num_rounds=3)
+    first, weights, size = describe(record.audit.finding)
+    assert first == "round 1, aggregation: all clients were weighted equally"
+    assert weights.endswith("found 0.33 0.33 0.33")
+    assert " is off by " in size
+    kept = {file.stem: load_file(file) for file in (cell.folder / "failing_round").iterdir()}
+    assert len(kept) == 3 + 2 * 3
+    mean = np.mean([kept[f"client_{client}_sent"]["fc2.bias"] for client in range(3)], axis=0)
+    assert kept["new_global"]["fc2.bias"] == pytest.approx(mean, abs=1e-7)
+    assert np.array_equal(kept["previous_global"]["fc2.bias"], kept["client_0_received"]["fc2.bias"])
+
+
+def test_a_passing_cell_keeps_no_arrays(cell):
+    cell("flwr")
+    assert sorted(file.name for file in cell.folder.iterdir()) == ["cell.log", "metrics.json", "spec.json"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "status", "finding"),
+    [
+        ("forgets_a_client", "failed", (1, "participation", "client_missing")),
+        ("calls_a_client_twice", "failed", (1, "participation", "client_repeated")),
+        ("takes_the_last_client", "success", (1, "aggregation", "client_dropped")),
+        ("loses_a_tensor", "failed", (1, "aggregation", "wrong_layout")),
+        ("adds_junk", "success", (1, "aggregation", "unexplained")),
+    ],
+)
+def test_a_wrong_backend(cell, backend, status, finding):
+    record = cell(f"misbehave.py:{backend}", num_rounds=1)
+    assert (record.status, found(record)) == (status, finding)
+
+
+@pytest.mark.parametrize("backend", ["misbehave.py:forgets_a_client", f"{PLANTED_IN['flwr']}:last_round_skipped"])
+def test_a_missing_client_or_round_fails_the_cell_with_the_audit_off(cell, backend):
+    record = cell(backend, audit=False)
+    assert (record.status, record.audit) == ("failed", None)
+
+
+@pytest.mark.parametrize("framework", ["reference", "flwr", "nvflare"])
+def test_training_that_diverges_is_a_warning_and_has_no_accuracy(cell, framework):
+    record = cell(framework, client_lr=1e12, num_rounds=3, strategy="fedavgm")
+    assert (record.status, found(record), record.final["accuracy"]) == ("success", None, None)
+    assert "diverged on its own" in record.audit.warnings[0]

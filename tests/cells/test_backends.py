@@ -1,0 +1,164 @@
+import json
+import runpy
+
+import pytest
+import torch
+from audit import correct_strategies
+from helpers import EXAMPLES, specs_of
+from PIL import Image
+
+from fltest.core.config import load_config
+from fltest.core.orchestrator import expand_run_specs
+from fltest.core.spec import aggregation_source
+
+FRAMEWORKS = ["flwr", "flwr_legacy", "nvflare"]
+FINDINGS = {
+    "flower_adam_bias_correction": "bias_correction",
+    "flower_clipping_wrong_way": "clip_norm_wrong_way",
+    "flower_noise_for_next_norm": "wrong_noise",
+    "flower_counters_in_norm": "counters_in_norm",
+    "flower_clipping_zero_update": "ZeroDivisionError",
+    "flower_momentum_on_buffers": "buffers_differ",
+    "flower_counters_zeroed": "integer_buffer_zeroed",
+    "flower_multi_krum_weighted": "weighted_by_examples",
+    "flower_bulyan_one_pass": "one_pass_selection",
+    "flower_krum_cancellation": "wrong_selection",
+    "flower_counters_in_distance": "counters_in_distance",
+    "nvflare_adam_bias_correction": "bias_correction",
+}
+
+
+def assert_passes(record):
+    assert (record.error, record.audit.finding, record.audit.warnings) == (None, None, [])
+
+
+@pytest.mark.parametrize(
+    ("framework", "altered"),
+    [("flwr", "doubled_in_flower"), ("flwr_legacy", "doubled_in_legacy_flower"), ("nvflare", "doubled_in_nvflare")],
+)
+def test_altering_a_frameworks_own_aggregation_changes_its_result(cell, framework, altered):
+    changed = cell(f"misbehave.py:{altered}", num_rounds=1).final["gm_weight_sum"]
+    # Afterwards, and from the same warm process: no state passes between cells.
+    assert changed == pytest.approx(2 * cell(framework, num_rounds=1).final["gm_weight_sum"])
+
+
+@pytest.mark.parametrize(
+    ("framework", "strategy"),
+    [(framework, strategy) for framework in FRAMEWORKS for strategy in correct_strategies(framework, "MLP")],
+    ids=str,
+)
+def test_a_correct_strategy_passes(cell, framework, strategy):
+    assert_passes(cell(framework, strategy=strategy, num_clients=7 if strategy == "bulyan" else 4))
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_parameters_that_a_frameworks_class_lacks_make_the_run_supplied(cell, framework):
+
+    strategy = {"name": "fedadam", "params": {"initial_v": 1e-6}}
+    assert aggregation_source(specs_of(strategy=strategy, runs=[framework])[0]) == "supplied"
+    assert cell(framework, strategy=strategy).history == cell(strategy=strategy).history
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_each_finding_is_reported_and_confirmed_by_the_framework_alone(cell, name):
+    reference, *others = expand_run_specs(load_config(EXAMPLES / "findings" / f"{name}.yaml"))
+    assert_passes(cell.of_spec(reference))
+    for record in map(cell.of_spec, others):
+        assert (record.error or record.audit.finding.cause).startswith(FINDINGS[name])
+    confirmations = runpy.run_path(EXAMPLES / "findings" / "confirm.py")["FINDINGS"]
+    assert list(confirmations) == list(FINDINGS)
+    defined, found = confirmations[name]()
+    assert found != pytest.approx(defined, rel=0.05)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_every_attack_and_defense_at_once_agrees_with_the_reference(cell, framework):
+    attacks = ["label_flip", "backdoor", "gaussian", "sign_flip", "model_replacement"]
+    keys = {
+        "attacks": [
+            *({"name": name, "target_clients": [0]} for name in attacks),
+            "membership_inference",
+            {"name": "dlg", "params": {"iters": 2}},
+        ],
+        "defenses": ["norm_clip", "gradient_noise", "median"],
+        "metrics": ["per_client"],
+        "model_name": "LeNetBN",
+    }
+    record = cell(framework, **keys)
+    assert_passes(record)
+    assert record.final == cell(**keys).final
+    assert {"attack_success_rate", "membership_inference_auc", "label_recovery", "per_client_acc_min"} < set(
+        record.final
+    )
+
+
+@pytest.mark.parametrize("framework", ["reference", *FRAMEWORKS])
+def test_the_delivered_mu_is_used(cell, framework):
+    plain, unpulled, pulled = (
+        cell(framework, strategy=strategy).final["weights_digest"]
+        for strategy in ("fedavg", {"name": "fedprox", "params": {"mu": 0}}, "fedprox")
+    )
+    assert plain == unpulled != pulled
+
+
+def test_gradient_inversion_rebuilds_the_image_until_noise_hides_it(cell):
+    plain, noised = expand_run_specs(load_config(EXAMPLES / "privacy.yaml"))
+    assert cell.of_spec(noised).final["reconstruction_psnr"] < 25
+    final = cell.of_spec(plain).final
+    assert final["reconstruction_psnr"] > 30
+    assert final["label_recovery"] == 1
+    assert Image.open(cell.folder / "reconstruction.png").size == (256, 128)
+
+
+@pytest.mark.parametrize("framework", ["reference", *FRAMEWORKS])
+@pytest.mark.parametrize(
+    ("how", "error"),
+    [
+        ("raises", "client 1 failed in round 2: misbehave.py, line 24: RuntimeError: the client broke"),
+        ("dies", "client 1 died in round 2"),
+        ("hangs", "timed out after 4 s; client 1 hung in round 2"),
+    ],
+)
+def test_a_client_that_goes_wrong_fails_the_cell_with_the_cause(cell, framework, how, error):
+    attack = {"name": "misbehave.py:Client", "params": {"how": how}, "target_clients": [1]}
+    record = cell(framework, attacks=[attack], timeout=4 if how == "hangs" else 60)
+    assert record.error.startswith(error)
+    assert (record.status, record.final, list(record.history)) == ("failed", {}, [1])
+
+
+def test_a_moved_private_import_points_to_the_simulator(cell):
+    assert "use `engine: simulator`" in cell("misbehave.py:flower_moved_a_module").error
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_cuda_without_a_gpu_is_a_clear_error(cell):
+    assert cell(device="cuda").error.startswith("device: cuda is not available")
+
+
+def test_an_ordinary_run_loads_no_planted_code(cell, tmp_path):
+    cell("flwr", attacks=[{"name": "misbehave.py:Witness", "params": {"folder": str(tmp_path)}}])
+    (modules,) = (json.loads(file.read_text()) for file in tmp_path.iterdir())
+    assert "fltest.frameworks.flower.modern" in modules
+    assert not [name for name in modules if "planted" in name or name.startswith(("snakemake", "fltest.testing"))]
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("def build(channels, classes):\n    return 1 / 0\n", "mine.py, line 2: ZeroDivisionError"),
+        ("import absent_module\n", "mine.py, line 1: ModuleNotFoundError"),
+        ("def built(): ...\n", "mine.py defines no 'build'"),
+        ("def build(channels, classes): return 3\n", "mine.py:build returned int, not a torch.nn.Module"),
+    ],
+)
+def test_a_broken_model_is_named_with_its_line(cell, tmp_path, code, error):
+    (tmp_path / "mine.py").write_text(code)
+    assert cell(folder=tmp_path, model_name="mine.py:build").error.startswith(error)
+
+
+@pytest.mark.parametrize(("framework", "module"), [("flwr", "flwr.serverapp"), ("flwr_legacy", "flwr.server")])
+def test_a_users_strategy_gets_the_params_and_is_audited_against_the_runs_strategy(cell, tmp_path, framework, module):
+    (tmp_path / "mine.py").write_text(f"from {module}.strategy import FedTrimmedAvg\nclass Mine(FedTrimmedAvg): ...\n")
+    keys = {"folder": tmp_path, "runs": [{"framework": framework, "implementation": "mine.py:Mine"}], "num_clients": 5}
+    assert_passes(cell(**keys, strategy={"name": "trimmed_mean", "params": {"trim": 2}}))
+    assert cell(**keys, strategy="fedavg").audit.finding.stage == "aggregation"

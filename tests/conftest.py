@@ -1,0 +1,51 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from helpers import FIXTURES, TINY, specs_of
+from hypothesis import settings
+
+from fltest.cell.sandbox import ENVIRONMENT
+from fltest.core.records import FAILURE_FILE, METRICS_FILE, SPEC_FILE, Job, read_cell
+from fltest.pipeline.launcher import Launcher
+from fltest.training.prepare import prepare
+
+os.environ.update(ENVIRONMENT)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def mini(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mini")
+    prepare("fashion_mnist_mini", Path(), folder)
+    return folder
+
+
+class Cells:
+    """Real cells, started as the workflow starts them, without the seconds that Snakemake takes."""
+
+    def __init__(self, data, root):
+        self.data, self.root = data, root
+        self.launcher = Launcher()
+        runs = [{"framework": name, "engine": "inprocess"} for name in ("flwr", "flwr_legacy", "nvflare")]
+        self.launcher.warm_up(specs_of(strategy="fedavgm", runs=runs))
+
+    def lay_out(self, spec, audit=True):
+        folder = Path(tempfile.mkdtemp(dir=self.root))
+        (folder / SPEC_FILE).write_text(Job(spec=spec, data_dir=str(self.data), audit=audit).model_dump_json())
+        return folder
+
+    def of_spec(self, spec, audit=True):
+        self.folder = folder = self.lay_out(spec, audit)
+        return read_cell(folder / (FAILURE_FILE if self.launcher.run(folder) else METRICS_FILE))
+
+    def __call__(self, framework="reference", audit=True, folder=FIXTURES, **keys):
+        (spec,) = specs_of(folder, **{**TINY, "runs": [framework], **keys})
+        return self.of_spec(spec, audit)
+
+
+@pytest.fixture(scope="session")
+def cell(mini, tmp_path_factory):
+    return Cells(mini, tmp_path_factory.mktemp("cells"))

@@ -1,0 +1,101 @@
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import yaml
+
+from fltest.core.config import config_from_data
+from fltest.core.orchestrator import expand_run_specs
+from fltest.core.records import Audit
+from fltest.core.reports import RunResult
+from fltest.core.spec import aggregation_source, effective_settings
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "config" / "examples"
+FIXTURES = ROOT / "tests" / "fixtures"
+BIN = Path(sys.executable).parent
+TINY = {
+    "dataset": "fashion_mnist_mini",
+    "data_distribution": "dirichlet",
+    "model_name": "MLP",
+    "num_clients": 3,
+    "num_rounds": 2,
+    "client_lr": 0.05,
+    "max_test_data_size": 128,
+    "engine": "inprocess",
+}
+
+
+def config_of(folder=FIXTURES, **keys):
+    return config_from_data(keys, Path(folder, "test.yaml"))
+
+
+def specs_of(folder=FIXTURES, **keys):
+    return expand_run_specs(config_of(folder, **keys))
+
+
+def write_config(folder, file="test.yaml", **keys):
+    (folder / file).write_text(yaml.safe_dump({"name": "test", **TINY, **keys}))
+    return file
+
+
+def command(folder, *words, program="fltest", env=None):
+    return subprocess.run(
+        [BIN / program, *map(str, words)],
+        cwd=folder,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+
+
+def snakemake(folder, *words, **options):
+    return command(folder, "--snakefile", ROOT / "Snakefile", *words, program="snakemake", **options)
+
+
+def made_up_run(accuracy=0.9, framework="reference", name=None, finding=None, error=None, digests=None, **knobs):
+    """A record for the checks and reports, which are functions of records."""
+    (spec,) = specs_of(**{"num_rounds": 2, **knobs}, runs=[{"framework": framework, "name": name}])
+    history = {
+        round: {"accuracy": accuracy, "loss": 1 / round, "weights_digest": mark}
+        for round, mark in enumerate(digests or ["a"] * spec.num_rounds, start=1)
+    }
+    ratios = dict.fromkeys(history, 5e4 if finding else 0.2)
+    return RunResult(
+        run_id=spec.run_id,
+        run_name=spec.run_name,
+        framework=spec.framework,
+        logical_key=spec.logical_key,
+        engine=spec.engine,
+        aggregation=aggregation_source(spec),
+        num_classes=10,
+        folder=f"results/cells/{spec.run_id}-0",
+        status="failed" if error else "success",
+        error=error,
+        duration_seconds=1,
+        params=effective_settings(spec),
+        final={} if error else history[spec.num_rounds],
+        history={} if error else history,
+        audit=Audit(finding=finding, error_over_bound=ratios),
+    )
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return value
+
+
+def processes_under(*folders):
+    """Live processes that work in one of the folders, or did until it was deleted."""
+    return [
+        process
+        for process in psutil.process_iter(["cwd", "status"])
+        if (process.info["cwd"] or "").startswith(tuple(map(str, folders))) and process.info["status"] != "zombie"
+    ]

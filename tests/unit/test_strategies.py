@@ -1,0 +1,129 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fltest.audit.expectation import gaps
+from fltest.audit.oracles import expectations
+from fltest.strategies import STRATEGIES
+from fltest.strategies.base import Round
+
+RNG = np.random.default_rng(0)
+
+
+def round_of(x, replies, counts=None):
+    models = [{"w": np.atleast_1d(np.asarray(value, np.float32))} for value in (x, *replies)]
+    return Round(
+        model=models[0], replies=models[1:], counts=counts or [1] * len(replies), floats=["w"], trainable=["w"]
+    )
+
+
+def once(name, replies, counts=None, x=0, **params):
+    return STRATEGIES[name](**params).aggregate(round_of(x, replies, counts), None, RNG)[0]["w"]
+
+
+def steps(name, deltas, **params):
+    """The steps taken when the mean update is each of `deltas` in turn."""
+    strategy, state, taken = STRATEGIES[name](**params), None, []
+    for delta in deltas:
+        model, state = strategy.aggregate(round_of(0, [delta]), state, RNG)
+        taken.append(model["w"].item())
+    return taken
+
+
+def test_averages():
+    assert once("fedavg", [1, 5], [3, 1]) == once("fedprox", [1, 5], [3, 1]) == 2
+    assert once("median", [1, 9, 2], [1, 99, 1]) == 2
+    assert once("median", [1, 9, 2, 4]) == 3
+    assert once("trimmed_mean", [-50, 1, 2, 6, 90], [1, 9, 1, 1, 1]) == 3
+
+
+def test_server_optimizers():
+    assert steps("fedavgm", [2, 1], beta=0.5, eta=3) == [6, 6]
+    assert steps("fedadagrad", [3, 4], eta=1, tau=1) == pytest.approx([3 / 4, 4 / 6])
+    assert steps("fedadagrad", [3], eta=1, tau=1, beta_1=0.5, initial_v=16) == pytest.approx([1.5 / 6])
+    halves = {"eta": 1, "tau": 1, "beta_1": 0.5, "beta_2": 0.75}
+    assert steps("fedadam", [4, 2], **halves) == pytest.approx([2 / 3, 2 / 3])  # v = 4, then 3 + 1
+    assert steps("fedyogi", [4, 1], **halves) == pytest.approx([2 / 3, 1.5 / (math.sqrt(3.75) + 1)])
+
+
+def test_server_optimizers_average_buffers():
+    model, reply = ({"w": np.float32([value]), "mean": np.float32([value])} for value in (0, 1))
+    round = Round(model=model, replies=[reply], counts=[1], floats=["w", "mean"], trainable=["w"])
+    assert STRATEGIES["fedavgm"](eta=5).aggregate(round, None, RNG)[0] == {"w": 5, "mean": 1}
+
+
+def test_selection_rules():
+    points = [0, 1, 3, 7, 50]  # scores over two neighbours: 10, 5, 13, 52, 4058
+    assert once("krum", points) == 1
+    assert once("multi_krum", points, [9, 1, 1, 1, 1], num_selected=2) == 0.5
+    assert once("multi_krum", points) == 2.75
+    # Picked in turn: 3, 7, 20, then 0 or 1, then 12 or 21. The three nearest their median of 7 are averaged.
+    allowed = [22 / 3, 10 / 3, 11 / 3]
+    assert any(once("bulyan", [0, 1, 3, 7, 12, 20, 21]) == pytest.approx(value) for value in allowed)
+    assert once("bulyan", [5, 5, 5, 5, 5, 900, -900]) == 5
+
+
+def test_clipping():
+    clipped = once("fixed_clipping", [[4, 5], [1.5, 1]], [1, 3], x=[1, 1], clip_norm=1)
+    assert clipped == pytest.approx([1 + 0.15 + 0.375, 1 + 0.2])
+    assert steps("adaptive_clipping", [9, 9, 0.1, 9], eta=2) == pytest.approx([1, math.e, 0.1, math.e])
+    noise = once("fixed_clipping", [np.zeros(40_000)] * 2, x=np.zeros(40_000), clip_norm=3, noise_multiplier=2)
+    assert noise.std() == pytest.approx(3, rel=0.02)
+    assert STRATEGIES["adaptive_clipping"](noise_multiplier=3, count_stddev=2.5).noise_deviation(1, 1) == pytest.approx(
+        3.75
+    )
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+@given(seed=st.integers(0, 10**6), size=st.integers(7, 10))
+def test_client_order_does_not_matter_and_inputs_stay(name, seed, size):
+    rng = np.random.default_rng(seed)
+    x, replies, counts = rng.normal(size=6), rng.normal(size=(size, 6)), rng.integers(1, 50, size)
+    order = rng.permutation(size)
+    round = round_of(x, replies, counts.tolist())
+    for model in (round.model, *round.replies):
+        model["w"].flags.writeable = False
+    result = STRATEGIES[name]().aggregate(round, None, RNG)[0]["w"]
+    assert result.dtype == np.float64
+    assert once(name, replies[order], counts[order].tolist(), x) == pytest.approx(result, rel=1e-9)
+
+
+NOISY = {"noise_multiplier": 0.5, "clip_norm": 0.3}
+AUDITED = [
+    *((name, {}) for name in STRATEGIES),
+    ("fedyogi", {"tau": 1e-9, "initial_v": 1e-6}),
+    ("adaptive_clipping", {"clip_norm": 0.1}),
+    ("fixed_clipping", NOISY),
+    ("adaptive_clipping", {**NOISY, "count_stddev": 1}),
+]
+
+
+@pytest.mark.parametrize(("name", "params"), AUDITED)
+def test_the_bound_holds_over_sixty_rounds_of_rounding_and_stays_tight(name, params):
+    """The formula is fed inputs that are each off by a rounding, as a float32 implementation's sums would be."""
+    rng, strategy = np.random.default_rng(1), STRATEGIES[name](**params)
+    x, counts = rng.normal(0, 0.1, 3000).astype(np.float32), rng.integers(1, 99, 8).tolist()
+    state = audit_state = None
+    for _ in range(60):
+        replies = (x + rng.normal(0, 0.005, (8, 3000))).astype(np.float32)
+        rounded = np.nextafter(replies, rng.choice(np.float32([-9, 9]), replies.shape))
+        model, state = strategy.aggregate(round_of(x, rounded, counts), state, rng)
+        round, x = round_of(x, replies, counts), model["w"].astype(np.float32)
+
+        def closest(result, round=round, state=audit_state):
+            allowed = expectations(strategy, round, state, {"w": result})
+            return min(((gaps({"w": result}, one, round)[0].ratio, one) for one in allowed), key=lambda pair: pair[0])
+
+        ratio, expected = closest(x)
+        assert ratio <= 1
+        assert closest(x + np.float32(0.01 if expected.noise else 1e-4))[0] > 1
+        audit_state = expected.state
+
+
+def test_a_tie_may_go_either_way_and_no_further():
+    round = round_of(0, [0, 1, 50, 200])  # 0 and 1 are each other's one neighbour
+    allowed = [one.value["w"].item() for one in expectations(STRATEGIES["krum"](), round, None, round.model)]
+    assert sorted(allowed) == [0, 1]

@@ -1,0 +1,165 @@
+"""What trains again, and what does not."""
+
+import json
+import shutil
+import sys
+
+import pytest
+from helpers import FIXTURES, ROOT, TINY, command, config_of, snakemake, write_config
+
+from fltest import read_cell, read_report
+from fltest.pipeline.plan import Plan
+
+RUNS = ["reference", "flwr"]
+
+
+def stamps(folder):
+    return {file: file.stat().st_mtime_ns for file in folder.glob("results/*/*/metrics.json")}
+
+
+def trained(folder, action):
+    before = stamps(folder)
+    done = action()
+    return done, sum(before.get(file) != stamp for file, stamp in stamps(folder).items())
+
+
+def test_only_what_changed_is_trained(tmp_path):
+    def diff(*flags, **keys):
+        config = write_config(tmp_path, **{"runs": RUNS, **keys})
+        done, count = trained(tmp_path, lambda: command(tmp_path, "diff", config, *flags))
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.stderr == ""
+        return count
+
+    assert diff(data_distribution="iid", dirichlet_alpha=[0.1, 1]) == 2
+    report = json.loads((tmp_path / "reports" / "test_differential.json").read_text())
+    assert set(report) >= {"title", "timestamp", "format_version", "summary", "mode", "metric", "tolerance"}
+    assert set(report["outcomes"][0]) >= {"test_type", "name", "status", "detail", "evidence"}
+    assert set(report["runs"][0]) >= {
+        "run_id",
+        "run_name",
+        "framework",
+        "status",
+        "error",
+        "duration_seconds",
+        "params",
+    }
+    assert [run["final"] == run["history"]["2"] for run in report["runs"]] == [True, True]
+
+    shutil.rmtree(tmp_path / ".snakemake")
+    assert diff(data_distribution="iid", runs=RUNS[::-1], testing={"differential": {"tolerance": 0.3}}) == 0
+    assert read_report(tmp_path / "reports" / "test_differential.json").tolerance == 0.3
+
+    damaged = next(iter(stamps(tmp_path)))
+    damaged.write_bytes(damaged.read_bytes()[:200])
+    shutil.rmtree(tmp_path / "results" / "data")
+    assert diff(data_distribution=["iid", "dirichlet"]) == 1 + 2
+    assert read_cell(damaged).status == "success"
+    assert "4 cached, 0 to train" in command(tmp_path, "plan", "test.yaml").stdout
+
+    done, count = trained(tmp_path, lambda: snakemake(tmp_path, "--cores", 2, "--configfile", "test.yaml"))
+    assert (done.returncode, count) == (0, 0)
+    assert done.stdout.endswith("PASS: 6 PASS\nreport: reports/test.html\n")
+    assert diff("--fresh", data_distribution="iid") == 2
+
+
+def test_a_crash_stops_no_other_cell_outlives_no_pass_and_is_tried_again(tmp_path):
+    mended = tmp_path / "mended"
+    attack = {"name": f"{FIXTURES}/misbehave.py:Client", "params": {"how": "raises", "unless": str(mended)}}
+    config = write_config(tmp_path, runs=[*RUNS, {"name": "fragile", "attacks": [attack]}])
+    mended.touch()
+    assert command(tmp_path, "diff", config).returncode == 0
+
+    mended.unlink()
+    done = command(tmp_path, "run", config, "--fresh")
+    assert done.returncode == 1
+    assert "the client broke" in done.stdout
+    assert "/cell.log" in done.stdout
+    assert not (tmp_path / "reports" / "test_differential.json").exists()
+    report = read_report(tmp_path / "reports" / "test_run.json")
+    assert [run.status for run in report.runs] == ["success", "success", "failed"]
+    assert "<title>FAIL" in (tmp_path / "reports" / "test.html").read_text()
+
+    mended.touch()
+    done, count = trained(tmp_path, lambda: command(tmp_path, "diff", config))
+    assert (done.returncode, count) == (0, 1)
+
+
+def test_a_repeat_has_another_hash_seed_and_a_failed_check_exits_1_from_snakemake_each_time(tmp_path):
+    testing = {"determinism": {"metric": "gm_weight_sum"}}
+    config = write_config(tmp_path, attacks=[f"{FIXTURES}/misbehave.py:HashOrder"], testing=testing)
+    for expected in (2, 0):
+        done, count = trained(tmp_path, lambda: snakemake(tmp_path, "--cores", 2, "--configfile", config))
+        assert (done.returncode, count) == (1, expected)
+        outcome = read_report(tmp_path / "reports" / "test_determinism.json").outcomes[0]
+        assert (outcome.status, outcome.evidence["first_differing_round"]) == ("FAIL", 2)
+
+
+def test_snakemake_exits_2_for_a_bad_config(tmp_path):
+    (tmp_path / "windows.yaml").write_text("num_round: 3\n", "utf-16")
+    done = snakemake(tmp_path, "--cores", 1, "--config", "file=windows.yaml")
+    assert done.returncode == 2
+    assert done.stderr.endswith("windows.yaml: num_round: unknown key; did you mean 'num_rounds'?\n")
+
+
+def folders(folder, **environment):
+    program = (
+        "from fltest.core.config import load_config; from fltest.pipeline.plan import Plan\n"
+        "print(*(cell.folder for cell in Plan(load_config('test.yaml'), 'run').grid))"
+    )
+    return command(folder, "-c", program, program="python", env=environment).stdout.split()
+
+
+def changed(before, after):
+    return [first != second for first, second in zip(before, after, strict=True)]
+
+
+def test_a_new_flower_version_changes_flowers_cells_only(tmp_path):
+    write_config(tmp_path, runs=[*RUNS, "flwr_legacy", "nvflare"])
+    (tmp_path / "site" / "flwr-99.dist-info").mkdir(parents=True)
+    (tmp_path / "site" / "flwr-99.dist-info" / "METADATA").write_text("Name: flwr\nVersion: 99\n")
+    assert changed(folders(tmp_path), folders(tmp_path, PYTHONPATH="site")) == [False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("edited", "expected"),
+    [
+        ("reporting/terminal.py testing/differential.py pipeline/judge.py", [False, False]),
+        ("frameworks/flower/modern.py", [False, True]),
+        ("training/learner.py", [True, True]),
+    ],
+)
+def test_an_edit_of_the_source_changes_the_cells_that_run_it(tmp_path, edited, expected):
+    write_config(tmp_path, runs=RUNS)
+    copy = shutil.copytree(ROOT / "fltest", tmp_path / "site" / "fltest")
+    for name in edited.split():
+        (copy / name).write_text((copy / name).read_text() + "# edited\n")
+    assert changed(folders(tmp_path), folders(tmp_path, PYTHONPATH="site")) == expected
+
+
+def test_an_edit_of_a_users_file_or_of_the_data_changes_the_cells_that_use_it(tmp_path):
+    def names():
+        runs = [{"model_name": "a.py:build"}, {"model_name": "b:build"}, {"dataset": "mnist"}]
+        config = config_of(tmp_path, **TINY, runs=runs, dataset_cache_path=str(tmp_path))
+        return [cell.name for cell in Plan(config, "run").grid]
+
+    (tmp_path / "MNIST" / "raw").mkdir(parents=True)
+    for file, text in {"a.py": "from layers import build", "b.py": "", "layers.py": ""}.items():
+        (tmp_path / file).write_text(text)
+    for place, file in enumerate(["layers.py", "b.py", "MNIST/raw/train-labels-idx1-ubyte"]):
+        before = names()
+        (tmp_path / file).write_text("build = 1")
+        assert changed(before, names()) == [place == other for other in range(3)]
+
+
+def test_another_interpreter_is_probed_and_runs_the_cell(tmp_path):
+    (tmp_path / "site" / "flwr-0.5.dist-info").mkdir(parents=True)
+    (tmp_path / "site" / "flwr-0.5.dist-info" / "METADATA").write_text("Name: flwr\nVersion: 0.5\n")
+    (tmp_path / "site" / "snakemake.py").write_text("raise ImportError")
+    python = tmp_path / "old python"
+    python.write_text(f"#!/bin/sh\nPYTHONPATH='{tmp_path}/site' exec '{sys.executable}' \"$@\"\n")
+    python.chmod(0o755)
+    config = write_config(tmp_path, runs=["flwr", {"framework": "flwr", "name": "old", "python": "./old python"}])
+    assert command(tmp_path, "diff", config).returncode == 0
+    new, old = read_report(tmp_path / "reports" / "test_differential.json").runs
+    assert new.versions["flwr"] != old.versions["flwr"] == "0.5"
