@@ -3,7 +3,8 @@
 for flags in --net "--net --map-root-user"; do
     # shellcheck disable=SC2086
     if unshare $flags ip link set lo up 2>/dev/null; then
-        exec unshare $flags sh -c 'ip link set lo up && exec "$@"' sh "$@"
+        # With 127.0.0.1 alone, glibc resolves no IPv4 address for programs such as SLURM.
+        exec unshare $flags sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec "$@"' sh "$@"
     fi
 done
 exec "$@"

@@ -15,3 +15,13 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_writable(folder: Path) -> None:
+    """Makes the folder, and raises now what writing in it would raise after hours of training."""
+    probe = folder / f".{uuid.uuid4().hex}.probe"
+    try:
+        write_atomically(probe, "probe")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(folder)) from None
+    probe.unlink()

@@ -72,6 +72,8 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
     spec, evidence = job.spec, Evidence(scratch)
     error = supervise(lambda: _work(scratch, evidence), evidence, spec.timeout, lifeline)
+    if error and shutil.disk_usage(scratch).free < 2**20:  # then the cause could not be written either
+        error = f"No space left on device in {scratch.parent}; free some, or set TMPDIR ({error})"
     history, audit = evidence.history(), evidence.audit() if job.audit else None
     if error is None and len(history) < spec.num_rounds:
         finding = missing_round(len(history) + 1, spec.num_rounds)

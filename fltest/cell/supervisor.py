@@ -46,8 +46,8 @@ def supervise(work: Callable[[], None], evidence: Evidence, timeout: float, life
             if stop_signals or lifeline in ready:
                 raise Interrupted
             done, status = os.waitpid(worker, 0 if ended in ready else os.WNOHANG)
-            if reason := evidence.error() or _dead_client(evidence):
-                return reason + (f" ({_ending(status)})" if done and status and not evidence.error() else "")
+            if reason := _dead_client(evidence) or evidence.error():
+                return reason + (f" ({_ending(status)})" if done and status else "")
             if done:
                 return f"the cell's process died ({_ending(status)})" if status else None
             if time.monotonic() > deadline:

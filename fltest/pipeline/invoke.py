@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fltest._base.errors import FLTestError
+from fltest._base.files import check_writable
 from fltest.pipeline.plan import RESULTS, Cell, Plan
 from fltest.pipeline.request import REQUEST_VARIABLE, WORKFLOW, Request
 
@@ -44,7 +45,9 @@ def _command(request: Request, options: Options) -> list[str]:
 def run_snakemake(request: Request, options: Options) -> int:
     """Snakemake's exit status: 1 also when a check or a cell failed. It stops when this process does."""
     log = Path(RESULTS, "logs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log")
-    log.parent.mkdir(parents=True, exist_ok=True)
+    check_writable(log.parent)
+    if not request.only_cells:
+        check_writable(Path(request.plan.stem).parent)
     sys.stdout.flush()
     with tempfile.TemporaryDirectory() as private, log.open("ab") as chatter, os.fdopen(os.dup(2), "wb") as messages:
         file = Path(private, "request")

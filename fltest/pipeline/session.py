@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import signal
 import sys
 import threading
@@ -18,6 +19,7 @@ from snakemake.exceptions import WorkflowError
 
 from fltest._base.errors import FLTestError, describe_os_error
 from fltest._base.files import write_atomically
+from fltest._base.seeds import stable_hash
 from fltest.core.datasets import ARRAYS
 from fltest.core.records import FAILURE_FILE, LOG_FILE, SPEC_FILE, Job
 from fltest.core.schema import notices
@@ -31,6 +33,7 @@ from fltest.pipeline.resources import resources_for
 from fltest.reporting.terminal import make_console, print_overview, say
 
 CANNOT_RUN = 2
+OUTDATED_MARKER = ".snakemake/fltest/outdated"
 LOCK_PATIENCE_SECONDS = 5  # long enough for an interrupted run to wind down
 
 
@@ -46,7 +49,6 @@ class Session:
         self._messages = sys.stderr
         self._kinds: list[str] = []
         self._cells: dict[str, Cell] = {}
-        self.outdated_marker = f".snakemake/outdated/{uuid.uuid4().hex}"
         if workflow.is_main_process:
             with self._ending_on_user_errors():
                 settings = workflow.config_settings
@@ -80,23 +82,35 @@ class Session:
 
     # Inputs, parameters and resources of the rules.
 
+    @cached_property
+    def _outdated(self) -> list[str]:
+        """A newer input, for what must be made again though its file is there: a damaged record, an old report."""
+        write_atomically(Path(OUTDATED_MARKER), uuid.uuid4().hex)
+        return [OUTDATED_MARKER]
+
+    @cached_property
+    def _stem(self) -> str:
+        """Snakemake reads braces in a path as a wildcard, so for such reports it tracks empty stand-ins."""
+        stem = self._plan.stem
+        return f".snakemake/fltest/{stable_hash(stem)}" if re.search(r"[{}\n]", stem) else stem
+
     def targets(self, wildcards: Any) -> list[str]:
         if self._request.only_cells:
             return [cell.metrics for cell in self._request.only_cells]
-        return [*self.reports(wildcards), *(self._plan.stem + suffix for suffix in PAGES)]
+        return [*self.reports(wildcards), *(self._stem + suffix for suffix in PAGES)]
 
     def reports(self, wildcards: Any) -> list[str]:
-        return [self._plan.report_path(kind) for kind in self._plan.kinds]
+        return [f"{self._stem}_{kind}.json" for kind in self._plan.kinds]
 
     def metamorphic_report(self, wildcards: Any) -> str:
         if not self._plan.sweeps:
             self._end("testing.metamorphic: there is no relation to check; add one")
-        return self._plan.report_path("metamorphic")
+        return f"{self._stem}_metamorphic.json"
 
     def report_inputs(self, wildcards: Any) -> list[str]:
-        if wildcards.stem != self._plan.stem:
+        if wildcards.stem != self._stem:
             self._end(f"this config's reports are named {self._plan.stem}_….json, not {wildcards.stem}_….json")
-        outdated = [] if self._judge.current_report(wildcards.kind) else [self.outdated_marker]
+        outdated = [] if self._judge.current_report(wildcards.kind) else self._outdated
         return [*(cell.metrics for cell in self._plan.cells_for(wildcards.kind)), *outdated]
 
     def data_source(self, wildcards: Any) -> tuple[str, str]:
@@ -111,7 +125,7 @@ class Session:
         def marker(wildcards: Any) -> list[str]:
             cell = self._cells.get(wildcards.cell)
             cell = cell.repeated() if cell and repeat else cell
-            return [self.outdated_marker] if cell and Path(cell.metrics).exists() and not cell.stored() else []
+            return self._outdated if cell and Path(cell.metrics).exists() and not cell.stored() else []
 
         return marker
 

@@ -38,10 +38,12 @@ def three_way(tmp_path_factory):
     )
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect", "-e", "signal=none", "-o", "connections"]
     words = [BIN / "snakemake", "--snakefile", ROOT / "Snakefile", "--cores", "8", "--configfile", config]
+    # Snakemake's SLURM plugin runs `scontrol`, which without a config asks DNS for a controller.
+    private = {"HOME": folder / "home", "XDG_CACHE_HOME": folder / "snakemake cache", "SLURM_CONF": os.devnull}
     done = subprocess.run(
         [*(trace if shutil.which("strace") else []), *words],
         cwd=folder,
-        env={**os.environ, "HOME": str(folder / "home"), "XDG_CACHE_HOME": str(folder / "snakemake cache")},
+        env={**os.environ, **private},
         capture_output=True,
         text=True,
     )
@@ -76,7 +78,8 @@ def test_nothing_beyond_loopback_is_contacted(three_way):
         re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (three_way / "connections").read_text())
     )
     assert addresses
-    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    # NVFlare looks up its own address by connecting a UDP socket to this one; it sends nothing.
+    assert addresses - {"10.255.255.255"} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 @pytest.mark.parametrize(("framework", "strategy"), [("flwr_legacy", "krum"), ("nvflare", "fedavgm")])

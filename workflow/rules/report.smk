@@ -1,9 +1,9 @@
-# `stem` is the output folder and the config's name. As a wildcard's value, a user's text is never a pattern.
+# `stem` is the output folder and the config's name. `touch` makes the stand-ins; see Session._stem.
 rule check:
     input:
         session.report_inputs,
     output:
-        report("{stem}_{kind,run|differential|determinism|metamorphic}.json", category="Checks"),
+        report(touch("{stem}_{kind,run|differential|determinism|metamorphic}.json"), category="Checks"),
     localrule: True
     run:
         session.write_report(wildcards.kind)
@@ -13,9 +13,9 @@ rule pages:
     input:
         session.reports,
     output:
-        html=report("{stem}.html", category="Report"),
-        csv=report("{stem}.csv", category="Exports"),
-        junit=report("{stem}.junit.xml", category="Exports"),
+        html=report(touch("{stem}.html"), category="Report"),
+        csv=report(touch("{stem}.csv"), category="Exports"),
+        junit=report(touch("{stem}.junit.xml"), category="Exports"),
     localrule: True
     run:
         session.write_pages()
