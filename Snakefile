@@ -9,7 +9,7 @@ include: "workflow/rules/common.smk"
 # No output, so it runs every time: a cached FAIL still exits 1, and the reports are kept.
 rule all:
     input:
-        session.targets,
+        session.inputs.targets,
     localrule: True
     run:
         session.conclude()

@@ -7,9 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from fltest._base.errors import FLTestError, describe_os_error
-
-CANNOT_RUN, INTERRUPTED = 2, 130
+from fltest._base.errors import CANNOT_RUN, INTERRUPTED, FLTestError, describe_os_error
 
 
 def _positive(text: str) -> int:

@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user, with no traceback."""
 
+CANNOT_RUN, INTERRUPTED = 2, 130  # exit statuses; 1 is a failed check or cell
+
 
 class FLTestError(Exception):
     """Something that the user can mend."""

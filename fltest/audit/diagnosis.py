@@ -87,16 +87,20 @@ def _untouched(case: Mismatch) -> Explanations:
     names, round = case.names, case.round
     if all(name not in round.floats and not case.found[name].any() for name in names):
         yield "integer_buffer_zeroed", f"an integer buffer came back as zero: {_listed(names)}"
-    if all(np.array_equal(case.found[name], round.model[name]) for name in names):
-        if set(round.trainable) <= set(names):
+    if _equal(case.found, round.model, names):
+        if _equal(case.found, round.model, list(case.found)):
             yield "model_unchanged", "the global model was not updated"
         elif not set(names) & set(round.trainable):
             yield "buffers_left_out", f"buffers were left out of the aggregation: {_listed(names)}"
         yield "tensor_not_aggregated", f"not aggregated, and left as it was: {_listed(names)}"
-    if not set(round.trainable) <= set(names):
-        for client, reply in enumerate(round.replies):
-            if all(np.array_equal(case.found[name], reply[name]) for name in names):
-                yield ("tensor_not_aggregated", f"not aggregated, and taken from client {client}: {_listed(names)}")
+    for client, reply in enumerate(round.replies):
+        # A whole model from one client is a matter of weights or of selection, which come later.
+        if _equal(case.found, reply, names) and not _equal(case.found, reply, list(case.found)):
+            yield "tensor_not_aggregated", f"not aggregated, and taken from client {client}: {_listed(names)}"
+
+
+def _equal(first: Weights, second: Weights, names: list[str]) -> bool:
+    return all(np.array_equal(first[name], second[name]) for name in names)
 
 
 def _swapped(case: Mismatch) -> Explanations:

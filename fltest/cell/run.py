@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fltest._base import usercode
-from fltest._base.errors import describe_os_error
+from fltest._base.errors import INTERRUPTED, describe_os_error
 from fltest._base.files import write_atomically
 from fltest.audit.attendance import missing_round
 from fltest.audit.evidence import Evidence
@@ -32,7 +32,7 @@ from fltest.core.records import (
 )
 from fltest.core.spec import effective_settings
 
-FAILED, INTERRUPTED = 1, 130
+FAILED = 1
 OS_ERROR_BASE = 200  # plus errno: on a full disk, the exit status is the only way left to say why
 
 

@@ -10,12 +10,11 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fltest._base.errors import FLTestError
+from fltest._base.errors import CANNOT_RUN, FLTestError
 from fltest._base.files import check_writable
 from fltest.pipeline.plan import RESULTS, Cell, Plan
 from fltest.pipeline.request import REQUEST_VARIABLE, WORKFLOW, Request
 
-CANNOT_RUN = 2
 PATIENCE_SECONDS = 60  # for Snakemake to cancel its jobs
 
 

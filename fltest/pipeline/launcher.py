@@ -6,7 +6,6 @@ import multiprocessing.forkserver
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from fltest.cell.run import OS_ERROR_BASE, run_forked
@@ -37,8 +36,10 @@ class Launcher:
         # Every cell holds the reading end, and stops when the writing end closes, however this process ends.
         self._lifeline, self._hold = multiprocessing.Pipe(duplex=False)
 
-    def warm_up(self, specs: Iterable[RunSpec]) -> None:
+    def warm_up(self, specs: list[RunSpec]) -> None:
         """Start the standard library's fork server, with what these cells would import."""
+        if not specs:
+            return
         modules = sorted({module for spec in specs for module in _worth_preloading(spec)})
         os.environ.update(
             ENVIRONMENT, PYTHONHASHSEED=FIRST_HASH_SEED, PYTHONSAFEPATH="1", **{PRELOAD: " ".join(modules)}

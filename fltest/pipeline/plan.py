@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from fltest._base.errors import ConfigError, FLTestError
+from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
 from fltest.cell.environment import source_digest
 from fltest.core.orchestrator import specs_in
-from fltest.core.records import METRICS_FILE, CellRecord, read_cell
+from fltest.core.records import FAILURE_FILE, METRICS_FILE, SPEC_FILE, CellRecord, Job, read_cell
 from fltest.core.sampling import Space
 from fltest.core.schema import Config
 from fltest.core.spec import RunSpec
@@ -44,6 +45,13 @@ class Cell:
 
     def repeated(self) -> "Cell":
         return Cell(self.spec, self.name, self.data_key, self.audit, repeat=True)
+
+    def lay_out(self) -> None:
+        """Write spec.json. An earlier result goes first, so that it can never stand in for this attempt."""
+        Path(self.metrics).unlink(missing_ok=True)
+        Path(self.folder, FAILURE_FILE).unlink(missing_ok=True)
+        job = Job(spec=self.spec, data_dir=str(Path(self.data_folder).absolute()), audit=self.audit, repeat=self.repeat)
+        write_atomically(Path(self.folder, SPEC_FILE), job.model_dump_json(indent=1))
 
     def stored(self, file: str = METRICS_FILE) -> CellRecord | None:
         """None for a file that is absent, damaged, or not this cell's."""

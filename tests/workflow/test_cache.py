@@ -81,7 +81,7 @@ def test_a_crash_stops_no_other_cell_outlives_no_pass_and_is_tried_again(tmp_pat
     assert "<title>FAIL" in (tmp_path / "reports" / "test.html").read_text()
 
     mended.touch()
-    done, count = trained(tmp_path, lambda: command(tmp_path, "diff", config))
+    done, count = trained(tmp_path, lambda: command(tmp_path, "run", config))
     assert (done.returncode, count) == (0, 1)
 
 

@@ -1,7 +1,7 @@
-# `stem` is the output folder and the config's name. `touch` makes the stand-ins; see Session._stem.
+# `stem` is the output folder and the config's name. `touch` makes the stand-ins; see RuleInputs._stem.
 rule check:
     input:
-        session.report_inputs,
+        session.inputs.cells_of_report,
     output:
         report(touch("{stem}_{kind,run|differential|determinism|metamorphic}.json"), category="Checks"),
     localrule: True
@@ -11,7 +11,7 @@ rule check:
 
 rule pages:
     input:
-        session.reports,
+        session.inputs.reports,
     output:
         html=report(touch("{stem}.html"), category="Report"),
         csv=report(touch("{stem}.csv"), category="Exports"),
@@ -23,7 +23,7 @@ rule pages:
 
 rule metamorphic:
     input:
-        session.metamorphic_report,
+        session.inputs.metamorphic_report,
     localrule: True
     run:
         session.conclude()

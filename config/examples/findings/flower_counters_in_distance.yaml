@@ -8,5 +8,7 @@ data_distribution: dirichlet
 num_clients: 7
 num_rounds: 1
 client_batch_size: 8
+partition_seed: 3
 strategy: krum
+attacks: [{name: gaussian, params: {sigma: 0.005}, target_clients: [0]}]
 runs: [reference, flwr, flwr_legacy]
