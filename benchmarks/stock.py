@@ -16,7 +16,7 @@ def mlp(channels: int, classes: int) -> nn.Module:
 def flower(federation: Federation) -> None:
     from fltest.frameworks.flower import launch, modern
 
-    with patch.object(launch, "ray_settings", lambda federation: None):
+    with patch.object(launch, "start_ray", lambda federation: None):
         modern.run(federation)
 
 

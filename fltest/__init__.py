@@ -1,8 +1,8 @@
 """FLTest finds bugs in federated-learning frameworks and in the code written on them.
 
 Public, and kept working from release to release: the names in `__all__` here and in
-`fltest.core.config`, `fltest.core.orchestrator` and `fltest.testing.differential`, without their
-members that start with an underscore. Every other module and name is private.
+`fltest.core.config`, `fltest.core.orchestrator` and `fltest.testing.differential`, with those of
+their members that the manual describes. Every other module and name is private.
 """
 
 import importlib

@@ -100,6 +100,8 @@ def _import_file(file: Path) -> Any:
 
 def describe(error: BaseException, files: list[Path]) -> str:
     """One line for an exception, naming the innermost line in or beside the user's `files`."""
+    while error.__cause__ and not isinstance(error, FLTestError):
+        error = error.__cause__  # frameworks wrap the cause in "an error was encountered"
     text = str(error) if isinstance(error, FLTestError) else f"{type(error).__name__}: {error}"
     folders = {file.parent for file in files}
     frames = traceback.extract_tb(error.__traceback__)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +28,7 @@ class Receipt:
     num_examples: int
     metrics: dict[str, float]
     arrays: str = ""
+    seconds: float = 0.0  # spent on writing the arrays
 
 
 def pack(weights: Weights) -> Weights:
@@ -57,9 +59,10 @@ class Evidence:
         stem = self._receipts / uuid.uuid4().hex
         fields = asdict(receipt)
         if received is not None and sent is not None:
-            fields["arrays"] = str(stem)
+            start = time.perf_counter()
             for side, weights in (("received", received), ("sent", sent)):
                 stem.with_suffix(f".{side}").write_bytes(save(pack(weights)))
+            fields |= {"arrays": str(stem), "seconds": time.perf_counter() - start}
         write_atomically(stem.with_suffix(".json"), json.dumps(fields))
 
     def receipts(self) -> list[Receipt]:

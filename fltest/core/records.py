@@ -77,20 +77,26 @@ class CellRecord(Record):
             rounds = self.params.get("num_rounds")
             if not isinstance(rounds, int) or list(self.history) != list(range(1, rounds + 1)):
                 raise ValueError("a successful run lacks a round")
+            if not all("weights_digest" in metrics for metrics in (self.final, *self.history.values())):
+                raise ValueError("a round lacks its metrics")
         return self
+
+
+class _Versioned(Record):
+    format_version: int
 
 
 Stored = TypeVar("Stored", bound=Record)
 
 
 def read_stored(model: type[Stored], path: str | Path) -> Stored:
+    content = Path(path).read_bytes()
     try:
-        stored = model.model_validate_json(Path(path).read_bytes())
+        if _Versioned.model_validate_json(content).format_version > FORMAT_VERSION:
+            raise FLTestError(f"{path} was written by a later FLTest; upgrade to read it")
+        return model.model_validate_json(content)
     except ValidationError as error:
         raise FLTestError(f"{path} is damaged: {error.errors()[0]['msg']}") from None
-    if getattr(stored, "format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise FLTestError(f"{path} was written by a later FLTest; upgrade to read it")
-    return stored
 
 
 def read_cell(path: str | Path) -> CellRecord:

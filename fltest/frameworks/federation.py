@@ -74,7 +74,7 @@ class Federation:
                 audit.finding = audit.finding or absence
             else:
                 self._auditor.check(number, receipts, model)
-            audit.seconds += time.perf_counter() - start
+            audit.seconds += time.perf_counter() - start + sum(receipt.seconds for receipt in receipts)
             self._evidence.save_audit(audit)
         if absence:
             raise FLTestError(absence.message)

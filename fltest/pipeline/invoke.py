@@ -49,8 +49,8 @@ def run_snakemake(request: Request, options: Options) -> int:
         check_writable(Path(request.plan.stem).parent)
     sys.stdout.flush()
     with tempfile.TemporaryDirectory() as private, log.open("ab") as chatter, os.fdopen(os.dup(2), "wb") as messages:
-        file = Path(private, "request")
-        file.write_bytes(pickle.dumps(replace(request, messages_fd=messages.fileno())))
+        file, verdict_file = Path(private, "request"), Path(private, "verdict")
+        file.write_bytes(pickle.dumps(replace(request, messages_fd=messages.fileno(), verdict_file=verdict_file)))
         process = subprocess.Popen(
             _command(request, options),
             stdin=subprocess.PIPE,
@@ -60,8 +60,8 @@ def run_snakemake(request: Request, options: Options) -> int:
             start_new_session=True,  # so that it hears of Ctrl-C once, through its stdin
         )
         status = _wait(process)
-    outputs = [] if request.only_cells else map(request.plan.report_path, request.plan.kinds)
-    if status not in (0, CANNOT_RUN) and not (status == 1 and all(Path(path).exists() for path in outputs)):
+        has_verdict = verdict_file.exists()
+    if status != CANNOT_RUN and not has_verdict:
         last_words = "\n".join(log.read_text(errors="replace").strip().splitlines()[-8:])
         raise FLTestError(f"Snakemake stopped before it could report (its log is {log}):\n{last_words}")
     return status

@@ -27,6 +27,8 @@ def _worth_preloading(spec: RunSpec) -> list[str]:
             modules.append("torch._dynamo")  # FedOpt's torch.optim classes import it
     elif spec.framework.startswith("flwr") and spec.engine == "inprocess":
         modules.append("fltest.frameworks.flower.inprocess")
+    if any(attack.name == "dlg" for attack in spec.attacks):
+        modules.append("torch._dynamo")  # for L-BFGS
     return [*modules, "torchvision"] if spec.model_name == "ResNet18" else modules
 
 

@@ -26,7 +26,9 @@ class Request:
     only_cells: list[Cell] = field(default_factory=list)
     quiet: bool = False
     verbose: bool = False
-    messages_fd: int | None = None  # the command's own stderr; set only when the command started Snakemake
+    # Set only when the command started Snakemake:
+    messages_fd: int | None = None  # the command's own stderr
+    verdict_file: Path | None = None  # made on reaching a verdict, as exit status 1 alone may also be a crash
 
 
 def read_request(config_files: list[Path], overrides: dict[str, Any]) -> Request:

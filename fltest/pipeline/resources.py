@@ -21,5 +21,6 @@ def resources_for(spec: RunSpec, *, on_cluster: bool) -> dict[str, int]:
         "mem_mb": memory,
         "runtime": math.ceil(spec.timeout / 60) + 5,  # minutes; the cell's own timeout comes first, and says why
         "gpu": int(spec.device == "cuda"),
-        "simulators": int(simulator),
+        # NVFlare starts all its clients at once, and three of them keep a core busy.
+        "simulators": math.ceil(spec.num_clients / 3) if simulator and spec.framework == "nvflare" else int(simulator),
     }

@@ -26,14 +26,15 @@ def report_kinds(workflow: Any) -> set[str]:
 
 
 def adjust(workflow: Any) -> None:
-    if Quietness.PROGRESS in (workflow.output_settings.quiet or ()):
-        # Two lines for each job that `--quiet progress` lets through.
+    scheduler = workflow.scheduler
+    if Quietness.RULES in (workflow.output_settings.quiet or ()):
+        # FLTest shows progress itself. `--quiet progress` would hide a dry run's counts, and not these lines.
+        scheduler.print_progress = False
         logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs", "Execute ")))
     if workflow.non_local_exec:
         # Each job would open the config again, and fail on an edit in progress.
         workflow.config_settings.configfiles = []
         return
-    scheduler = workflow.scheduler
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Ray's start times out on a crowded machine, whatever --cores says. `--resources` overrides both.
     for name, limit in {"simulators": cores, "mem_mb": int(0.8 * psutil.virtual_memory().total / 2**20)}.items():

@@ -149,8 +149,12 @@ class Session:
     def _finish(self) -> bool:
         self._concluded = True
         self._stop_progress()
-        if not self._kinds:
-            return True
+        passed = self._report() if self._kinds else True
+        if self._request.verdict_file:
+            self._request.verdict_file.touch()
+        return passed
+
+    def _report(self) -> bool:
         for kind in self._kinds:
             if not self._judge.current_report(kind):
                 self.write_report(kind)

@@ -6,4 +6,4 @@ nolock: true # FLTest's own lock dies with its process, and Snakemake's does not
 ignore-incomplete: true # every output is written atomically
 scheduler: greedy
 scheduler-subsample: 16 # keeps the cost of choosing a job level as the grid grows
-quiet: [rules, progress, host]
+quiet: [rules, host]

@@ -103,6 +103,20 @@ def test_a_full_disk_is_a_plain_message(tmp_path, full, size):
     assert "Traceback" not in done.stdout + done.stderr
 
 
+def test_a_cell_that_asks_for_more_than_the_machine_has_still_runs(tmp_path):
+    huge = {"framework": "nvflare", "engine": "simulator", "num_clients": 7000, "dataset_partitions": 7000}
+    done = command(tmp_path, "run", write_config(tmp_path, runs=[huge]))
+    assert done.returncode == 1
+    assert "leaves clients empty" in done.stdout
+
+
+def test_a_snakemake_that_cannot_start_is_no_verdict(tmp_path):
+    done = command(tmp_path, "run", write_config(tmp_path), "--profile", "absent")
+    assert done.returncode == 2
+    assert "Snakemake stopped before it could report" in done.stderr
+    assert "absent" in done.stderr
+
+
 def test_missing_data_fails_its_cells_with_the_mend_and_no_other(tmp_path):
     (tmp_path / "root").touch()  # a file, so that nothing is downloaded
     config = write_config(tmp_path, dataset=["mnist", "fashion_mnist_mini"], dataset_cache_path="root")

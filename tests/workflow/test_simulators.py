@@ -90,6 +90,13 @@ def test_the_legacy_api_and_the_fedopt_recipe_give_the_same_bits_on_both_engines
     assert record.history == cell(framework, **keys).history
 
 
+@pytest.mark.slow
+def test_a_ray_that_times_out_at_its_start_is_started_again(cell):
+    record = cell("misbehave.py:ray_is_slow_once", engine="simulator")
+    assert (record.error, record.audit.finding) == (None, None)
+    assert "Failed to get node info" in (cell.folder / "cell.log").read_text()
+
+
 ERRORS = {"raises": "the client broke", "dies": "client 0 died in round 2", "hangs": "client 0 hung in round 2"}
 
 

@@ -7,6 +7,8 @@ import numpy as np
 from fltest._base.seeds import derive_seed
 from fltest.frameworks.federation import Federation
 
+RAY_ATTEMPTS = 3
+
 
 def launch(federation: Federation, server_app: Any, client_app: Any) -> None:
     spec = federation.spec
@@ -20,19 +22,29 @@ def launch(federation: Federation, server_app: Any, client_app: Any) -> None:
     # Deprecated, but its successor `flwr run` leaves a SuperLink running and exits 0 after an error.
     from flwr.simulation import run_simulation
 
-    run_simulation(server_app, client_app, spec.num_clients, backend_config=ray_settings(federation))
+    run_simulation(server_app, client_app, spec.num_clients, backend_config=start_ray(federation))
 
 
-def ray_settings(federation: Federation) -> dict[str, Any]:
+def start_ray(federation: Federation) -> dict[str, Any]:
+    """Start a small Ray for Flower to find running, and return the backend config that fits it."""
+    import ray
+
     gpus = int(federation.spec.device == "cuda")
-    return {
-        "client_resources": {"num_cpus": 1, "num_gpus": gpus},
-        "init_args": {
-            "address": "local",
-            "num_cpus": 1,
-            "num_gpus": gpus,
-            "include_dashboard": False,
-            "object_store_memory": max(100 * 2**20, 8 * sum(a.nbytes for a in federation.initial_weights().values())),
-            "_temp_dir": str(federation.scratch / "ray"),
-        },
-    }
+    model_bytes = sum(array.nbytes for array in federation.initial_weights().values())
+    for attempts_left in reversed(range(RAY_ATTEMPTS)):
+        try:
+            ray.init(
+                address="local",
+                num_cpus=1,
+                num_gpus=gpus,
+                include_dashboard=False,
+                object_store_memory=max(100 * 2**20, 8 * model_bytes),
+                _temp_dir=str(federation.scratch / "ray"),
+            )
+            break
+        except Exception as error:  # Ray raises nothing narrower
+            # Its start has a fixed time limit, which a busy machine misses. That says nothing about Flower.
+            if not attempts_left or "timed out during startup" not in str(error):
+                raise
+            ray.shutdown()
+    return {"client_resources": {"num_cpus": 1, "num_gpus": gpus}}

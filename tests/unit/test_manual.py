@@ -1,0 +1,75 @@
+"""The manual and the examples say what the code does."""
+
+import importlib
+import re
+
+import pytest
+import yaml
+from helpers import EXAMPLES, ROOT
+
+from fltest.attacks import ATTACKS
+from fltest.core.config import load_config
+from fltest.core.knobs import DEFAULTS, KNOBS, written
+from fltest.core.orchestrator import expand_run_specs
+from fltest.core.schema import json_schema
+from fltest.defenses import DEFENSES
+from fltest.strategies import STRATEGIES
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    f"{page.name}-{place}": block
+    for page in PAGES
+    for place, block in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "config").rglob("*.yaml")), ids=lambda file: file.name)
+def test_an_example_loads(file):
+    assert expand_run_specs(load_config(file))
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_yaml_block_loads(block, tmp_path):
+    (tmp_path / "my_models.py").write_bytes((EXAMPLES / "own_code" / "my_models.py").read_bytes())
+    (tmp_path / "block.yaml").write_text(BLOCKS[block])
+    assert expand_run_specs(load_config(tmp_path / "block.yaml"))
+
+
+def test_the_table_of_keys_is_the_schemas():
+    text, properties = page("configuration.md"), json_schema()["properties"]
+    rows = re.findall(r"^\| `(\w+)`( \*)? \| `(.*)` \| (.*) \|$", text.split("## Other keys")[0], re.MULTILINE)
+    assert [(key, bool(star), yaml.safe_load(default), meaning) for key, star, default, meaning in rows] == [
+        (key, knob.fuzz, written(DEFAULTS[key]), properties[key]["description"]) for key, knob in KNOBS.items()
+    ]
+    assert [key for key in properties if f"`{key}`" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "catalog"), [("strategies.md", STRATEGIES), ("attacks-and-defenses.md", ATTACKS | DEFENSES)]
+)
+def test_every_choice_and_parameter_is_documented(name, catalog):
+    documented = page(name) + page("strategies.md")
+    words = [word for choice, params in catalog.items() for word in (choice, *params.model_fields)]
+    assert [word for word in words if f"`{word}`" not in documented] == []
+
+
+def test_links_lead_somewhere():
+    for source in PAGES:
+        for file, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", source.read_text()):
+            target = source.parent / file
+            assert target.exists(), (source, file)
+            if anchor:
+                assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), (source, anchor)
+
+
+def test_the_public_names_are_the_documented_ones():
+    rows = re.findall(r"^\| `(fltest[\w.]*)` \| (.*) \|$", page("architecture.md"), re.MULTILINE)
+    assert len(rows) == 4
+    for name, listed in rows:
+        module = importlib.import_module(name)
+        assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(module.__all__)
+        assert all(hasattr(module, public) for public in module.__all__)
