@@ -17,6 +17,7 @@ from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import PAGES, RESULTS, Cell
 from fltest.pipeline.request import Request
 from fltest.pipeline.resources import resources_for
+from fltest.pipeline.scheduler import is_forced
 
 OWN_FOLDER = ".snakemake/fltest"
 
@@ -76,16 +77,19 @@ class RuleInputs:
         spec = next(cell.spec for cell in self._cells.values() if cell.data_key == wildcards.dataset)
         return spec.dataset, str(data_source(spec))
 
-    def data(self, wildcards: Any) -> list[str]:
-        cell = self._cells.get(wildcards.cell)
-        return [f"{cell.data_folder}/{ARRAYS[-1]}.npy"] if cell else []
+    def of_cell(self, *, repeat: bool) -> Callable[[Any], list[str]]:
+        """A cached cell has none: Snakemake would train it again whenever its data is prepared anew."""
 
-    def damaged(self, *, repeat: bool) -> Callable[[Any], list[str]]:
-        def marker(wildcards: Any) -> list[str]:
-            cell = self.cell(wildcards.cell, repeat=repeat) if self._cells else None
-            return self._outdated if cell and Path(cell.metrics).exists() and not cell.stored() else []
+        def inputs(wildcards: Any) -> list[str]:
+            if not self._cells:
+                return []
+            cell = self.cell(wildcards.cell, repeat=repeat)
+            data = [f"{cell.data_folder}/{ARRAYS[-1]}.npy"]
+            if not Path(cell.metrics).exists() or is_forced(self._workflow):
+                return data
+            return [] if cell.stored() else [*data, *self._outdated]
 
-        return marker
+        return inputs
 
     def resource(self, name: str) -> Callable[[Any], int]:
         def amount(wildcards: Any) -> int:

@@ -14,6 +14,11 @@ def config_arguments(workflow: Any) -> tuple[list[Path], dict[str, Any]]:
     return list(workflow.config_settings.configfiles), dict(workflow.config_settings.config)
 
 
+def is_forced(workflow: Any) -> bool:
+    settings = workflow.dag_settings
+    return bool(settings.forceall or settings.forcetargets or settings.forcerun)
+
+
 def training_jobs(workflow: Any) -> list[tuple[str, bool, bool]]:
     """For each: the cell's name, whether it is a repeat, and whether it has to run."""
     dag = workflow.dag

@@ -1,8 +1,7 @@
 # A cell reads only the spec.json in its folder, so editing the config cannot reach a queued job.
 rule train:
     input:
-        data=ancient(session.inputs.data),
-        outdated=session.inputs.damaged(repeat=False),
+        session.inputs.of_cell(repeat=False),
     output:
         metrics="results/cells/{cell}/metrics.json",
     log:
@@ -19,8 +18,7 @@ rule train:
 
 use rule train as repeat with:
     input:
-        data=ancient(session.inputs.data),
-        outdated=session.inputs.damaged(repeat=True),
+        session.inputs.of_cell(repeat=True),
     output:
         metrics="results/repeats/{cell}/metrics.json",
     log:
