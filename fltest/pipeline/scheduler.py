@@ -30,12 +30,16 @@ def report_kinds(workflow: Any) -> set[str]:
     return {job.wildcards.kind for job in workflow.dag.jobs if job.rule.name == "check"}
 
 
+def hush(workflow: Any) -> None:
+    """Unless jobs are listed, FLTest shows the progress, and a dry run ends once it has counted them."""
+    if Quietness.RULES in (workflow.output_settings.quiet or ()):
+        # Set after the log's filter is made: in the profile, `progress` would hide the counts too.
+        workflow.output_settings.quiet = {Quietness.RULES, Quietness.PROGRESS}
+        logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs", "Execute ")))
+
+
 def adjust(workflow: Any) -> None:
     scheduler = workflow.scheduler
-    if Quietness.RULES in (workflow.output_settings.quiet or ()):
-        # FLTest shows progress itself. `--quiet progress` would hide a dry run's counts, and not these lines.
-        scheduler.print_progress = False
-        logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs", "Execute ")))
     if workflow.non_local_exec:
         # Each job would open the config again, and fail on an edit in progress.
         workflow.config_settings.configfiles = []

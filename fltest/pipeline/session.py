@@ -1,6 +1,7 @@
 """One run of the Snakefile, from its start to its verdict. Rules hand it their work."""
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -42,6 +43,10 @@ class Session:
         self._messages = sys.stderr
         self._kinds: list[str] = []
         if workflow.is_main_process:
+            # The plan and the DAG are many objects and little garbage, and at exit none is worth a search.
+            gc.set_threshold(100_000)
+            atexit.register(gc.freeze)
+            scheduler.hush(workflow)
             with self._ending_on_user_errors():
                 self._adopt(read_request(*scheduler.config_arguments(workflow)))
 
