@@ -11,6 +11,8 @@ from fltest._base.errors import ConfigError
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
 MAX_DEPTH = 30
+# What an editor does not show, and YAML's own message does not name.
+_UNSEEN_CAUSES = {"\n\t": "indent with spaces, not tabs", "\xa0": "replace its no-break spaces with plain ones"}
 
 
 class _TextLoader(yaml.CSafeLoader):
@@ -39,7 +41,8 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         start = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise ConfigError(path, f"{line}not valid YAML: {error.problem}{start}") from None
+        mends = "".join(f"; {mend}" for mark, mend in _UNSEEN_CAUSES.items() if mark.encode() in content)
+        raise ConfigError(path, f"{line}not valid YAML: {error.problem}{start}{mends}") from None
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(path, f"not YAML in UTF-8 or UTF-16: {reason}") from None

@@ -69,6 +69,8 @@ BAD = {
     "name: /tmp/escape": "name: it names files in the output folder",
     "seed: 1\nruns: [a\nseed2: 3": "line 3: not valid YAML",
     "seed: !!python/object/apply:os.getcwd []": "line 1: not valid YAML",
+    "runs:\n\t- flwr": "indent with spaces, not tabs",
+    "seed:\xa01\nname: a": "no-break spaces",
     "": "the file is empty",
     "- a": "made of `key: value` lines",
     "model_name: absent.py:build": "model_name: absent.py does not exist",
