@@ -11,7 +11,7 @@ work=$(mktemp -d)
 chmod 755 "$work"
 daemons=()
 trap 'kill "${daemons[@]}" 2>/dev/null; wait; rm -rf "$work"' EXIT
-mkdir "$work"/{state,spool,bin,project}
+mkdir "$work"/{state,spool,bin,"my project"}
 host=$(hostname -s)
 
 export SLURM_CONF=$work/slurm.conf
@@ -56,7 +56,7 @@ daemons+=($!)
 for _ in $(seq 30); do [ "$(sinfo -h -o %t 2>/dev/null)" = idle ] && break || sleep 1; done
 [ "$(sinfo -h -o %t)" = idle ] || { tail "$work"/*.log >&2; exit 1; }
 
-cd "$work/project"
+cd "$work/my project"
 cat >grid.yaml <<EOF
 name: grid
 dataset: fashion_mnist_mini
@@ -85,6 +85,12 @@ snakemake --snakefile "$root/Snakefile" --profile "$root/profiles/slurm" --confi
 status=0
 fltest diff saved.yaml --profile slurm || status=$?
 [ $status = 1 ] || { echo "expected exit 1, got $status" >&2; exit 1; }
+
+# Snakemake would submit an interpreter's path unquoted.
+ln -s "$(python -c 'import sys; print(sys.prefix)')" "my env"
+status=0
+"my env/bin/python" -m fltest diff saved.yaml --profile slurm 2>refusal.txt || status=$?
+[ $status = 2 ] && grep -q 'has no space' refusal.txt || { echo "expected a refusal, got $status" >&2; exit 1; }
 
 squeue --states all --format '%i %T cpus=%C memory=%m limit=%l' | tee jobs.txt
 python - <<'EOF'

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import uuid
 from collections.abc import Callable
 from functools import cached_property
@@ -15,7 +16,7 @@ from fltest.core.records import SPEC_FILE, Job
 from fltest.pipeline.fingerprint import data_source
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import PAGES, RESULTS, Cell
-from fltest.pipeline.request import Request
+from fltest.pipeline.request import WORKFLOW, Request
 from fltest.pipeline.resources import resources_for
 from fltest.pipeline.scheduler import is_forced
 
@@ -73,9 +74,11 @@ class RuleInputs:
         if wildcards.get("stem", self._stem) != self._stem:
             raise ValueError(f"this config's reports start with {self._plan.stem}, not {wildcards.stem}")
 
-    def data_source(self, wildcards: Any) -> tuple[str, str]:
+    def data_command(self, wildcards: Any) -> list[str]:
+        """Snakemake's own `script:` does not quote the interpreter's path."""
         spec = next(cell.spec for cell in self._cells.values() if cell.data_key == wildcards.dataset)
-        return spec.dataset, str(data_source(spec))
+        script = WORKFLOW / "workflow" / "scripts" / "prepare_data.py"
+        return [sys.executable, str(script), spec.dataset, str(data_source(spec))]
 
     def of_cell(self, *, repeat: bool) -> Callable[[Any], list[str]]:
         """A cached cell has none: Snakemake would train it again whenever its data is prepared anew."""

@@ -52,7 +52,7 @@ class Judge:
             run_id=cell.spec.run_id,
             framework=cell.spec.framework,
             status="failed",
-            error=error or "its job left no result; see Snakemake's log, and on a cluster the job's own",
+            error=error or "its job left no result; see Snakemake's log in .snakemake/log, and on a cluster the job's",
             duration_seconds=0,
             params=effective_settings(cell.spec),
             final={},

@@ -1,12 +1,16 @@
 """Every reach into Snakemake's own objects, where its settings do not go far enough."""
 
 import os
+import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import psutil
 from snakemake.logging import logger
 from snakemake.settings.enums import Quietness
+
+from fltest._base.errors import FLTestError
 
 
 def config_arguments(workflow: Any) -> tuple[list[Path], dict[str, Any]]:
@@ -41,6 +45,11 @@ def hush(workflow: Any) -> None:
 def adjust(workflow: Any) -> None:
     scheduler = workflow.scheduler
     if workflow.non_local_exec:
+        if re.search(r"""[\s'"`$&;()<>|\\]""", sys.executable):
+            raise FLTestError(
+                f"Snakemake cannot start cluster jobs with {sys.executable}, as it does not quote that path; "
+                "use an environment whose path has no space, quote or bracket"
+            )
         # Each job would open the config again, and fail on an edit in progress.
         workflow.config_settings.configfiles = []
         return

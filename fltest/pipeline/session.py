@@ -75,8 +75,8 @@ class Session:
         jobs = scheduler.training_jobs(self._workflow)
         pending = [self.inputs.cell(name, repeat=repeat) for name, repeat, has_to_run in jobs if has_to_run]
         self._kinds = sorted(scheduler.report_kinds(self._workflow), key=KINDS.index)
-        scheduler.adjust(self._workflow)
         with self._ending_on_user_errors():
+            scheduler.adjust(self._workflow)
             self._lock_folder()
             if not self._workflow.non_local_exec:
                 self._launcher.warm_up([cell.spec for cell in pending if not cell.repeat and not cell.spec.python])

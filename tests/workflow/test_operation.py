@@ -53,9 +53,10 @@ def test_users_text_stays_text_in_paths_and_a_terminal_gets_a_bar(tmp_path):
     folder = tmp_path / name
     folder.mkdir()
     config = write_config(folder, f"{name}.yaml", name=name, runs=[{"framework": "reference", "name": name}])
+    (folder / "env").symlink_to(BIN.parent)
     ours, theirs = pty.openpty()
     process = subprocess.Popen(
-        [BIN / "fltest", "run", config, "-o", f"out {name}"],
+        [folder / "env" / "bin" / "python", "-m", "fltest", "run", config, "-o", f"out {name}"],
         cwd=folder,
         stdout=theirs,
         env={**os.environ, "TERM": "xterm"},

@@ -9,6 +9,6 @@ rule prepare_data:
         "results/data/{dataset}/error.log",
     localrule: True
     params:
-        source=session.inputs.data_source,
-    script:
-        "../scripts/prepare_data.py"
+        command=session.inputs.data_command,
+    shell:
+        "{params.command:q} {log:q}"

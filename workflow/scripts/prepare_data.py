@@ -1,6 +1,7 @@
+import sys
 from pathlib import Path
 
 from fltest.training.prepare import prepare_or_explain
 
-name, source = snakemake.params.source
-prepare_or_explain(name, Path(source), Path(snakemake.log[0]))
+name, source, error_log = sys.argv[1:]
+prepare_or_explain(name, Path(source), Path(error_log))
