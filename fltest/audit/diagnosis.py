@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from fltest._base.arrays import Weights, flatten
-from fltest.audit.expectation import NOISE_DEVIATION, NOISE_MEAN, Expectation, Gap, residual, tensor_gap
+from fltest.audit.expectation import NOISE_DEVIATION, NOISE_MEAN, Expectation, Gap, noise_gaps, residual, tensor_gap
 from fltest.audit.variants import variants
 from fltest.audit.weighting import Fit, explain_shares, fit_shares
 from fltest.core.records import Finding
@@ -74,13 +74,19 @@ def _listed(names: list[str]) -> str:
 
 
 def _noise(case: Mismatch) -> Explanations:
-    if NOISE_DEVIATION in case.names or NOISE_MEAN in case.names:
-        rest = residual(case.found, case.expected, case.round.floats)
-        numbers = f"a residual of mean {rest.mean():.2g} and deviation {math.sqrt(np.mean(rest**2)):.4g}"
-        yield (
-            "wrong_noise",
-            f"beyond the clipped mean lies {numbers}; the defined noise has 0 and {case.expected.noise:.4g}",
-        )
+    if NOISE_DEVIATION not in case.names and NOISE_MEAN not in case.names:
+        return
+    floats = case.round.floats
+    rest = residual(case.found, case.expected, floats)
+    # The right noise around a wrong mean also leaves too large a residual.
+    for variant in variants(case.strategy, case.round, case.expected, case.found, case.number):
+        other = replace(case.expected, value=variant.value)
+        is_closer = np.linalg.norm(residual(case.found, other, floats)) < np.linalg.norm(rest)
+        if is_closer and all(gap.ratio <= 1 for gap in noise_gaps(case.found, other, floats)):
+            yield variant.cause, variant.message
+    numbers = f"a residual of mean {rest.mean():.2g} and deviation {math.sqrt(np.mean(rest**2)):.4g}"
+    defined = f"the defined noise has 0 and {case.expected.noise:.4g}"
+    yield "wrong_noise", f"beyond the clipped mean lies {numbers}; {defined}"
 
 
 def _untouched(case: Mismatch) -> Explanations:

@@ -78,7 +78,7 @@ def gaps(found: Weights, expected: Expectation, round: Round) -> list[Gap]:
         if name not in noisy
     ]
     if noisy:
-        measured += _noise_gaps(found, expected, noisy)
+        measured += noise_gaps(found, expected, noisy)
     return sorted(measured, key=lambda gap: -gap.ratio)
 
 
@@ -96,7 +96,7 @@ def deviation_range(size: int) -> tuple[float, float]:
     return max(centre - spread, 1e-3) ** 1.5, (centre + spread) ** 1.5
 
 
-def _noise_gaps(found: Weights, expected: Expectation, names: list[str]) -> list[Gap]:
+def noise_gaps(found: Weights, expected: Expectation, names: list[str]) -> list[Gap]:
     rest, sigma = residual(found, expected, names), expected.noise
     rounding = math.sqrt(np.mean(flatten(expected.bound, names) ** 2)) + EPSILON * sigma
     mean, deviation = abs(float(rest.mean())), math.sqrt(np.mean(rest**2))

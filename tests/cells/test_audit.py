@@ -81,3 +81,9 @@ def test_training_that_diverges_is_a_warning_and_has_no_accuracy(cell, framework
     record = cell(framework, client_lr=1e12, num_rounds=3, strategy="fedavgm")
     assert (record.status, found(record), record.final["accuracy"]) == ("success", None, None)
     assert "diverged on its own" in record.audit.warnings[0]
+
+
+def test_the_right_noise_around_a_wrong_mean_is_not_blamed(cell):
+    strategy = {"name": "fixed_clipping", "params": {"clip_norm": 0.05, "noise_multiplier": 0.03}}
+    record = cell("flwr", strategy=strategy, model_name="LeNetBN", num_rounds=1)
+    assert found(record) == (1, "aggregation", "counters_in_norm")
