@@ -39,7 +39,7 @@ def hush(workflow: Any) -> None:
     if Quietness.RULES in (workflow.output_settings.quiet or ()):
         # Set after the log's filter is made: in the profile, `progress` would hide the counts too.
         workflow.output_settings.quiet = {Quietness.RULES, Quietness.PROGRESS}
-        logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs", "Execute ")))
+        logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs", "Execute ", "Touching ")))
 
 
 def adjust(workflow: Any) -> None:
