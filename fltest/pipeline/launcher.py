@@ -2,10 +2,12 @@
 
 import importlib.machinery
 import multiprocessing
+import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from fltest.cell.run import OS_ERROR_BASE, run_forked
@@ -17,6 +19,8 @@ from fltest.pipeline.fingerprint import interpreter
 
 # A repeat gets another hash seed, so that a result that depends on the order of a set shows.
 FIRST_HASH_SEED, REPEAT_HASH_SEED = "1", "2"
+# Starting a process polls every other, and of two threads that read one exit status, the second gets 255.
+_CHILDREN = threading.Lock()
 
 
 def _worth_preloading(spec: RunSpec) -> list[str]:
@@ -59,14 +63,7 @@ class Launcher:
         """Run the cell whose spec.json is in the folder, and return its exit status."""
         job = Job.model_validate_json((folder / SPEC_FILE).read_bytes())
         if self._is_warm and not job.repeat and not job.spec.python:
-            process = multiprocessing.get_context("forkserver").Process(
-                target=run_forked, args=(folder, self._lifeline)
-            )
-            process.start()
-            process.join()
-            status = process.exitcode
-            process.close()
-            return 1 if status is None else status
+            return self._run_forked(folder)
         seed = REPEAT_HASH_SEED if job.repeat else FIRST_HASH_SEED
         with (folder / LOG_FILE).open("wb") as log:
             return subprocess.call(
@@ -76,6 +73,17 @@ class Launcher:
                 stderr=log,
                 env={**os.environ, **ENVIRONMENT, "PYTHONHASHSEED": seed},
             )
+
+    def _run_forked(self, folder: Path) -> int:
+        process = multiprocessing.get_context("forkserver").Process(target=run_forked, args=(folder, self._lifeline))
+        with _CHILDREN:
+            process.start()
+        multiprocessing.connection.wait([process.sentinel])
+        with _CHILDREN:
+            process.join()
+            status = process.exitcode
+            process.close()
+        return 1 if status is None else status
 
 
 def describe_status(status: int, folder: Path) -> str:
