@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from fltest._base.errors import CANNOT_RUN, INTERRUPTED, FLTestError, describe_os_error
+from fltest._base.errors import CANNOT_RUN, INTERRUPTED, FLTestError, plain_message
 
 
 def _positive(text: str) -> int:
@@ -67,5 +67,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CANNOT_RUN
     except (FLTestError, OSError) as error:
-        print(describe_os_error(error) if isinstance(error, OSError) else error, file=sys.stderr)
+        print(plain_message(error), file=sys.stderr)
         return CANNOT_RUN

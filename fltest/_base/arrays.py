@@ -2,8 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,10 @@ def is_float(array: np.ndarray) -> bool:
 
 def float_names(weights: Weights) -> list[str]:
     return [name for name, array in weights.items() if is_float(array)]
+
+
+def copied(weights: Mapping[str, Any]) -> Weights:
+    return {name: np.array(array) for name, array in weights.items()}
 
 
 def conform(weights: Weights, template: Weights) -> Weights:

@@ -19,6 +19,8 @@ class ConfigError(FLTestError):
         return "\n".join(f"{self.source}: {problem}" for problem in self.problems)
 
 
-def describe_os_error(error: OSError) -> str:
+def plain_message(error: FLTestError | OSError) -> str:
+    if isinstance(error, FLTestError):
+        return str(error)
     place = f"cannot use {error.filename}: " if error.filename else "cannot write: "
     return place + (error.strerror or str(error))

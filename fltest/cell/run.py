@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fltest._base import usercode
-from fltest._base.errors import INTERRUPTED, describe_os_error
+from fltest._base.errors import INTERRUPTED, plain_message
 from fltest._base.files import write_atomically
 from fltest.audit.attendance import missing_round
 from fltest.audit.evidence import Evidence
@@ -53,7 +53,7 @@ def run_cell(folder: Path, lifeline: Any = None) -> int:
         return INTERRUPTED
     except OSError as error:
         with contextlib.suppress(OSError):
-            print(describe_os_error(error), file=sys.stderr)
+            print(plain_message(error), file=sys.stderr)
         return OS_ERROR_BASE + error.errno if error.errno and error.errno < 55 else FAILED
     finally:
         if scratch:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fltest._base import usercode
-from fltest._base.arrays import Examples, Weights, conform
+from fltest._base.arrays import Examples, Weights, conform, copied
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_rng
 from fltest.attacks import GradientInversion
@@ -43,7 +43,7 @@ class Federation:
         self._carried: dict[str, float] = {}
 
     def initial_weights(self) -> Weights:
-        return _copied(self._learner.initial)
+        return copied(self._learner.initial)
 
     def settings(self) -> dict[str, Any]:
         """What the adapter has the framework deliver to each client."""
@@ -58,7 +58,7 @@ class Federation:
         """Call with each round's new global model, before the next round starts."""
         number = self._rounds_done = self._rounds_done + 1
         with self._lock, self._recording_errors(f"round {number}"):
-            model, receipts = _copied(weights), self._evidence.receipts()
+            model, receipts = copied(weights), self._evidence.receipts()
             self._audit(number, receipts, model)
             self._evidence.clear_receipts()
             for receipt in receipts:
@@ -117,10 +117,6 @@ class Federation:
 def open_federation(scratch: str) -> Federation:
     """A simulator's other processes find the cell by its scratch folder."""
     return Federation(Path(scratch))
-
-
-def _copied(weights: Mapping[str, Any]) -> Weights:
-    return {name: np.array(array) for name, array in weights.items()}
 
 
 @dataclass(frozen=True)

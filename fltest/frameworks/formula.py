@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights, conform, float_names
+from fltest._base.arrays import Weights, conform, copied, float_names
 from fltest._base.seeds import derive_rng
 from fltest.frameworks.federation import Federation
 from fltest.strategies.base import Round
@@ -32,4 +32,4 @@ class FormulaAggregator:
         with np.errstate(all="ignore"):
             model, self._state = self._strategy.aggregate(round, self._state, rng)
         self._model = conform(model, self._template)
-        return {name: array.copy() for name, array in self._model.items()}
+        return copied(self._model)

@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 from snakemake.exceptions import WorkflowError
 
-from fltest._base.errors import CANNOT_RUN, FLTestError, describe_os_error
+from fltest._base.errors import CANNOT_RUN, FLTestError, plain_message
 from fltest._base.files import check_writable
 from fltest.core.records import LOG_FILE
 from fltest.core.schema import notices
@@ -68,7 +68,7 @@ class Session:
         try:
             yield
         except (FLTestError, OSError) as error:
-            print(describe_os_error(error) if isinstance(error, OSError) else error, file=self._messages, flush=True)
+            print(plain_message(error), file=self._messages, flush=True)
             os._exit(CANNOT_RUN)
 
     def start(self) -> None:
@@ -124,7 +124,7 @@ class Session:
             status = self._launcher.run(folder)
             reason = describe_status(status, folder)
         except OSError as error:
-            status, reason = 1, describe_os_error(error)
+            status, reason = 1, plain_message(error)
         if self._verbose and (folder / LOG_FILE).exists():
             print(f"{folder / LOG_FILE}:\n{(folder / LOG_FILE).read_text(errors='replace')}", file=sys.stderr)
         if status:

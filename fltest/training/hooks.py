@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fltest._base import usercode
-from fltest._base.arrays import Examples, Weights, conform, layout_problem
+from fltest._base.arrays import Examples, Weights, conform, copied, layout_problem
 from fltest._base.errors import FLTestError
 from fltest._base.seam import Turn
 from fltest._base.seeds import derive_rng
@@ -61,8 +61,7 @@ def apply_to_examples(hooks: list[Hook], examples: Examples) -> Examples:
 def apply_to_update(hooks: list[Hook], trained: Weights, received: Weights) -> Weights:
     for hook in hooks:
         if hasattr(hook.actor, "update"):
-            own_copy = {name: array.copy() for name, array in received.items()}
-            changed = hook.actor.update(trained, own_copy, hook.turn)
+            changed = hook.actor.update(trained, copied(received), hook.turn)
             if not isinstance(changed, dict):
                 raise FLTestError(f"{hook.name}: `update` must return the weights to send")
             if problem := layout_problem({name: np.asarray(array) for name, array in changed.items()}, received):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fltest._base.errors import FLTestError, describe_os_error
+from fltest._base.errors import FLTestError, plain_message
 from fltest._base.files import write_atomically
 from fltest.core.datasets import BUNDLED, BUNDLED_FILE, DATASETS, IMAGE_SIZE, Dataset, channels_first, read_npz
 
@@ -60,5 +60,5 @@ def prepare_or_explain(name: str, source: Path, error_log: Path) -> None:
     try:
         prepare(name, source, error_log.parent)
     except (FLTestError, OSError) as error:
-        error_log.write_text(describe_os_error(error) if isinstance(error, OSError) else str(error), "utf-8")
+        error_log.write_text(plain_message(error), "utf-8")
         raise

@@ -9,6 +9,7 @@ from nvflare.app_common.aggregators.weighted_aggregation_helper import WeightedA
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.workflows.fedavg import FedAvg
 
+from fltest._base.arrays import copied
 from fltest.frameworks.federation import Federation
 from fltest.frameworks.nvflare.backend import run
 from fltest.frameworks.nvflare.site import SETTINGS_KEY, site_index, site_name
@@ -23,7 +24,7 @@ def _plant_and_run(planted: Planted, federation: Federation) -> None:
     def load(self: Any) -> Any:
         model = real_load(self)
         self.num_rounds, model.params = planted.start(self.num_rounds, model.params)
-        model.params = {name: array.copy() for name, array in model.params.items()}
+        model.params = copied(model.params)
         return model
 
     def read(*arguments: Any) -> Any:
