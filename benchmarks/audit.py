@@ -15,7 +15,7 @@ from harness import machine, write_config
 
 import fltest
 from fltest.commands.selftest import FAULTS, PLANTED_IN, run_trials
-from fltest.core.knobs import DISTRIBUTIONS, MODELS, MODELS_WITH_BUFFERS
+from fltest.config.knobs import DISTRIBUTIONS, MODELS, MODELS_WITH_BUFFERS
 from fltest.pipeline.invoke import Options
 from fltest.strategies import STRATEGIES
 

@@ -14,10 +14,10 @@ import numpy as np
 from harness import machine, timed, write_config
 
 from fltest import read_report
-from fltest.core.config import load_config
-from fltest.core.datasets import BUNDLED_FILE
-from fltest.core.orchestrator import expand_run_specs
-from fltest.core.records import Job
+from fltest.config.datasets import BUNDLED_FILE
+from fltest.config.expansion import expand_run_specs
+from fltest.config.job import Job
+from fltest.config.loading import load_config
 
 HERE = Path(__file__).parent
 CORES = 2

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fltest._base.arrays import Examples, Weights
     from fltest._base.errors import ConfigError, FLTestError
-    from fltest._base.seam import Turn
+    from fltest._base.hooks import Turn
     from fltest.api import Result, run
-    from fltest.core.records import read_cell
-    from fltest.core.reports import Outcome, RunResult, read_report
     from fltest.frameworks.federation import Federation
+    from fltest.records.cells import read_cell
+    from fltest.records.reports import Outcome, RunResult, read_report
 
 # Imported on first use: a cell's environment has no Snakemake, and planning must not import torch.
 _HOMES = {
     "_base.arrays": ("Examples", "Weights"),
     "_base.errors": ("ConfigError", "FLTestError"),
-    "_base.seam": ("Turn",),
+    "_base.hooks": ("Turn",),
     "api": ("Result", "run"),
-    "core.records": ("read_cell",),
-    "core.reports": ("Outcome", "RunResult", "read_report"),
+    "records.cells": ("read_cell",),
+    "records.reports": ("Outcome", "RunResult", "read_report"),
     "frameworks.federation": ("Federation",),
 }
 __all__ = [

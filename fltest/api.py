@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from fltest._base.errors import CANNOT_RUN, FLTestError
-from fltest.core.config import load_config
-from fltest.core.reports import Outcome, RunResult
+from fltest.config.loading import load_config
 from fltest.pipeline.invoke import Options, run_snakemake
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
 from fltest.pipeline.request import Request
+from fltest.records.reports import Outcome, RunResult
 
 
 @dataclass(frozen=True)

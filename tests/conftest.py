@@ -7,9 +7,10 @@ from helpers import FIXTURES, TINY, specs_of
 from hypothesis import settings
 
 from fltest.cell.sandbox import ENVIRONMENT
-from fltest.core.records import FAILURE_FILE, METRICS_FILE, SPEC_FILE, Job, read_cell
+from fltest.config.job import Job
 from fltest.pipeline.launcher import Launcher
-from fltest.training.prepare import prepare
+from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, read_cell
+from fltest.tasks.prepare import prepare
 
 os.environ.update(ENVIRONMENT)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -7,11 +7,13 @@ from pathlib import Path
 import psutil
 import yaml
 
-from fltest.core.config import config_from_data
-from fltest.core.orchestrator import expand_run_specs
-from fltest.core.records import Audit
-from fltest.core.reports import RunResult
-from fltest.core.spec import aggregation_source, effective_settings
+from fltest.audit.outcomes import audit_outcomes
+from fltest.config.expansion import expand_run_specs
+from fltest.config.labels import Labeller
+from fltest.config.loading import config_from_data
+from fltest.config.spec import aggregation_source, effective_settings
+from fltest.records.findings import Audit
+from fltest.records.reports import RunResult
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "config" / "examples"
@@ -82,6 +84,10 @@ def made_up_run(accuracy=0.9, framework="reference", name=None, finding=None, er
         history={} if error else history,
         audit=Audit(finding=finding, error_over_bound=ratios),
     )
+
+
+def audited(runs):
+    return audit_outcomes(runs, Labeller(run.params for run in runs))
 
 
 def wait_until(condition, seconds=120):

@@ -1,6 +1,6 @@
 """Attacks, written once against the client seam."""
 
-from fltest._base.seam import Params
+from fltest._base.hooks import Params
 from fltest.attacks.poisoning import Backdoor, LabelFlip
 from fltest.attacks.privacy import GradientInversion, MembershipInference
 from fltest.attacks.tampering import Gaussian, ModelReplacement, SignFlip

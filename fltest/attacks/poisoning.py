@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field
 
 from fltest._base.arrays import Examples
+from fltest._base.hooks import Params, Setting, Turn
 from fltest._base.model import Count, Natural, Share
-from fltest._base.seam import Params, Setting, Turn
 
 
 class LabelFlip(Params):

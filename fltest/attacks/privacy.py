@@ -1,11 +1,11 @@
-"""Attacks that only watch. They need a model, so `fltest.training` carries them out."""
+"""Attacks that only watch. They need a model, so `fltest.tasks` carries them out."""
 
 from typing import Annotated
 
 import numpy as np
 
+from fltest._base.hooks import Params, Setting
 from fltest._base.model import Count, Natural, OneOf, Positive
-from fltest._base.seam import Params, Setting
 
 
 class PrivacyAttack(Params):

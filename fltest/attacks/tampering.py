@@ -1,8 +1,8 @@
 """Attacks on the model that a client sends: u is what it trained, g what it received."""
 
 from fltest._base.arrays import Weights, add_noise, scale_update
+from fltest._base.hooks import Params, Setting, Turn
 from fltest._base.model import Count, Natural, NonNegative
-from fltest._base.seam import Params, Setting, Turn
 
 
 class Gaussian(Params):

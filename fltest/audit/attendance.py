@@ -7,7 +7,7 @@ import numpy as np
 
 from fltest._base.arrays import Weights, conform, digest, is_float, layout_problem
 from fltest.audit.evidence import Receipt
-from fltest.core.records import Finding
+from fltest.records.findings import Finding
 
 
 def missing_round(round: int, num_rounds: int) -> Finding:

@@ -14,7 +14,7 @@ from fltest.audit.diagnosis import Mismatch, diagnose
 from fltest.audit.evidence import Evidence, Receipt, pack
 from fltest.audit.expectation import Expectation, Gap, gaps
 from fltest.audit.oracles import expectations
-from fltest.core.records import Audit, Finding
+from fltest.records.findings import Audit, Finding
 from fltest.strategies import Strategy
 from fltest.strategies.base import Round
 

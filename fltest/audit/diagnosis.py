@@ -11,7 +11,7 @@ from fltest._base.arrays import Weights, flatten
 from fltest.audit.expectation import NOISE_DEVIATION, NOISE_MEAN, Expectation, Gap, noise_gaps, residual, tensor_gap
 from fltest.audit.variants import variants
 from fltest.audit.weighting import Fit, explain_shares, fit_shares
-from fltest.core.records import Finding
+from fltest.records.findings import Finding
 from fltest.strategies import Strategy
 from fltest.strategies.base import Round
 

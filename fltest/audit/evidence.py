@@ -14,7 +14,8 @@ from safetensors.numpy import load_file, save
 
 from fltest._base.arrays import Weights
 from fltest._base.files import write_atomically
-from fltest.core.records import Audit, Metrics
+from fltest.records.cells import Metrics
+from fltest.records.findings import Audit
 
 
 @dataclass(frozen=True, kw_only=True)

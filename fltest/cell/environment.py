@@ -7,8 +7,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import TypedDict
 
-from fltest.core.backends import BACKENDS
-from fltest.core.spec import RunSpec
+from fltest.config.backends import BACKENDS
+from fltest.config.spec import RunSpec
 
 PACKAGE = Path(__file__).parents[1]
 DISTRIBUTIONS = ("torch", "numpy", "torchvision", "flwr", "ray", "nvflare")
@@ -19,16 +19,17 @@ SOURCES = {
         "attacks/*.py",
         "audit/*.py",
         "cell/*.py",
-        "core/backends.py",
-        "core/choices.py",
-        "core/datasets.py",
-        "core/knobs.py",
-        "core/records.py",
-        "core/spec.py",
+        "config/backends.py",
+        "config/choices.py",
+        "config/datasets.py",
+        "config/job.py",
+        "config/knobs.py",
+        "config/spec.py",
         "defenses/*.py",
         "frameworks/*.py",
+        "records/*.py",
         "strategies/*.py",
-        "training/*.py",
+        "tasks/*.py",
     ),
     "flwr": ("frameworks/flower/*.py",),
     "nvflare": ("frameworks/nvflare/*.py",),

@@ -18,8 +18,10 @@ from fltest.audit.evidence import Evidence
 from fltest.cell.environment import installed_versions, versions_used
 from fltest.cell.sandbox import enter_sandbox, make_scratch
 from fltest.cell.supervisor import Interrupted, supervise
-from fltest.core.backends import BACKENDS
-from fltest.core.records import (
+from fltest.config.backends import BACKENDS
+from fltest.config.job import Job
+from fltest.config.spec import effective_settings
+from fltest.records.cells import (
     ARRAYS_FOLDER,
     FAILURE_FILE,
     KEPT_FOLDER,
@@ -28,9 +30,7 @@ from fltest.core.records import (
     RECONSTRUCTION_FILE,
     SPEC_FILE,
     CellRecord,
-    Job,
 )
-from fltest.core.spec import effective_settings
 
 FAILED = 1
 OS_ERROR_BASE = 200  # plus errno: on a full disk, the exit status is the only way left to say why

@@ -8,8 +8,10 @@ import os
 from fltest.attacks import ATTACKS
 from fltest.cell.environment import installed_versions
 from fltest.cell.sandbox import PRELOAD
-from fltest.core.records import Audit, CellRecord, Finding, Job
+from fltest.config.job import Job
 from fltest.defenses import DEFENSES
+from fltest.records.cells import CellRecord
+from fltest.records.findings import Audit, Finding
 from fltest.strategies import STRATEGIES
 
 gc.disable()  # imports make no garbage worth the search

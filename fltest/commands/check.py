@@ -3,8 +3,8 @@
 import sys
 from argparse import Namespace
 
-from fltest.core.config import load_config
-from fltest.core.schema import Config, notices
+from fltest.config.loading import load_config
+from fltest.config.schema import Config, notices
 from fltest.pipeline.invoke import Options, run_snakemake
 from fltest.pipeline.plan import Plan
 from fltest.pipeline.request import Request

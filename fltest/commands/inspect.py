@@ -10,14 +10,14 @@ from fltest._base.errors import FLTestError
 from fltest.attacks import ATTACKS
 from fltest.cell.environment import installed_versions
 from fltest.commands.check import config_of
-from fltest.core.backends import BACKENDS, is_built_in
-from fltest.core.checks import METRICS, RELATIONS
-from fltest.core.choices import StrategyChoice
-from fltest.core.datasets import DATASETS
-from fltest.core.knobs import DISTRIBUTIONS, FUZZABLE_KNOBS, MODELS
-from fltest.core.orchestrator import expand_run_specs
-from fltest.core.schema import json_schema
-from fltest.core.spec import effective_settings
+from fltest.config.backends import BACKENDS, is_built_in
+from fltest.config.checks import METRICS, RELATIONS
+from fltest.config.choices import StrategyChoice
+from fltest.config.datasets import DATASETS
+from fltest.config.expansion import expand_run_specs
+from fltest.config.knobs import DISTRIBUTIONS, FUZZABLE_KNOBS, MODELS
+from fltest.config.schema import json_schema
+from fltest.config.spec import effective_settings
 from fltest.defenses import DEFENSES
 from fltest.pipeline.plan import Plan
 from fltest.pipeline.request import DEFAULT_CONFIG

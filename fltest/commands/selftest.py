@@ -9,11 +9,11 @@ from pathlib import Path
 
 from fltest._base.errors import FLTestError
 from fltest.cell.environment import installed_versions
-from fltest.core.config import config_from_data
-from fltest.core.reports import RunResult
+from fltest.config.loading import config_from_data
 from fltest.pipeline.invoke import Options, train
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
+from fltest.records.reports import RunResult
 from fltest.reporting.terminal import make_console, print_table, say
 from fltest.testing.differential import cross_framework
 

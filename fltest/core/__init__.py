@@ -1,1 +1,1 @@
-"""Configs, specs and stored records. Nothing here imports torch or a framework."""
+"""Public import paths. What they name is in `fltest.config`."""

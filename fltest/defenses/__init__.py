@@ -1,6 +1,6 @@
 """Defenses: on the client, or another way to name a robust strategy."""
 
-from fltest._base.seam import Params
+from fltest._base.hooks import Params
 from fltest.defenses.clipping import GradientNoise, NormClip
 from fltest.strategies import STRATEGIES
 

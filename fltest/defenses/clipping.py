@@ -1,8 +1,8 @@
 """Defenses that a client applies to its own update."""
 
 from fltest._base.arrays import Weights, add_noise, float_names, scale_update, update_norm
+from fltest._base.hooks import Params, Turn
 from fltest._base.model import Natural, NonNegative, Positive
-from fltest._base.seam import Params, Turn
 
 
 class NormClip(Params):

@@ -21,13 +21,14 @@ from fltest.attacks import GradientInversion
 from fltest.audit.attendance import check_participation
 from fltest.audit.auditor import Auditor
 from fltest.audit.evidence import Evidence, Receipt
-from fltest.core.records import ARRAYS_FOLDER, KEPT_FOLDER, RECONSTRUCTION_FILE, SPEC_FILE, Job
-from fltest.core.spec import RunSpec, code_references
-from fltest.training.data import Data
-from fltest.training.evaluation import evaluate
-from fltest.training.hooks import apply_to_examples, apply_to_update, hooks_for
-from fltest.training.inversion import invert
-from fltest.training.learner import Learner, Settings
+from fltest.config.job import Job
+from fltest.config.spec import RunSpec, code_references
+from fltest.records.cells import ARRAYS_FOLDER, KEPT_FOLDER, RECONSTRUCTION_FILE, SPEC_FILE
+from fltest.tasks.data import Data
+from fltest.tasks.evaluation import evaluate
+from fltest.tasks.hooks import apply_to_examples, apply_to_update, hooks_for
+from fltest.tasks.inversion import invert
+from fltest.tasks.learner import Learner, Settings
 
 
 class Federation:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fltest._base import usercode
 from fltest._base.errors import FLTestError
-from fltest.core.spec import RunSpec
+from fltest.config.spec import RunSpec
 
 
 @contextmanager

@@ -19,9 +19,9 @@ from fltest.cell.environment import (
     source_digest,
     versions_used,
 )
-from fltest.core.backends import BACKENDS
-from fltest.core.datasets import BUNDLED, BUNDLED_FILE, DATASETS
-from fltest.core.spec import RunSpec, code_references
+from fltest.config.backends import BACKENDS
+from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS
+from fltest.config.spec import RunSpec, code_references
 
 _REQUIREMENTS = {"flwr": "'flwr[simulation]'", "ray": "'flwr[simulation]'"}
 
@@ -76,7 +76,7 @@ class Fingerprints:
                 sums = [_md5(source)]
             slug = re.sub(r"\W", "_", Path(spec.dataset).stem, flags=re.ASCII)[:40]
             self._data_keys[key] = (
-                f"{slug}-{stable_hash([sums, source_digest('training/prepare.py', 'core/datasets.py')])[:12]}"
+                f"{slug}-{stable_hash([sums, source_digest('tasks/prepare.py', 'config/datasets.py')])[:12]}"
             )
         return self._data_keys[key]
 

@@ -11,14 +11,15 @@ from typing import Any
 
 from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
-from fltest.core.datasets import ARRAYS
-from fltest.core.records import SPEC_FILE, Job
+from fltest.config.datasets import ARRAYS
+from fltest.config.job import Job
 from fltest.pipeline.fingerprint import data_source
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import PAGES, RESULTS, Cell
 from fltest.pipeline.request import WORKFLOW, Request
 from fltest.pipeline.resources import resources_for
 from fltest.pipeline.scheduler import is_forced
+from fltest.records.cells import SPEC_FILE
 
 OWN_FOLDER = ".snakemake/fltest"
 

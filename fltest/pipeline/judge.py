@@ -6,12 +6,13 @@ from pathlib import Path
 
 from fltest._base.errors import FLTestError
 from fltest._base.files import write_atomically
-from fltest.core.records import FAILURE_FILE, CellRecord
-from fltest.core.reports import Outcome, Report, RunResult, read_report, summarise
-from fltest.core.spec import aggregation_source, effective_settings
+from fltest.audit.outcomes import audit_outcomes
+from fltest.config.labels import Labeller
+from fltest.config.spec import aggregation_source, effective_settings
 from fltest.pipeline.plan import KINDS, PAGES, Cell, Plan
+from fltest.records.cells import FAILURE_FILE, CellRecord
+from fltest.records.reports import Outcome, Report, RunResult, read_report, summarise
 from fltest.reporting.overview import Overview
-from fltest.testing.audits import audit_outcomes
 from fltest.testing.causes import group_causes
 from fltest.testing.differential import cross_framework, determinism
 from fltest.testing.expected import accept_known
@@ -76,7 +77,8 @@ class Judge:
         elif kind == "differential":
             rule = {"mode": "cross_framework", "metric": metric, "tolerance": tolerance}
             outcomes = cross_framework(runs, metric, tolerance)
-        outcomes = accept_known(outcomes + audit_outcomes(runs), runs, testing.expected, metric, tolerance)
+        outcomes += audit_outcomes(runs, Labeller(run.params for run in runs))
+        outcomes = accept_known(outcomes, runs, testing.expected, metric, tolerance)
         return Report.model_validate(
             {
                 "title": f"{plan.config.name}: {kind}",

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from fltest.cell.run import OS_ERROR_BASE, run_forked
 from fltest.cell.sandbox import ENVIRONMENT, PRELOAD
-from fltest.core.backends import BACKENDS
-from fltest.core.records import LOG_FILE, SPEC_FILE, Job
-from fltest.core.spec import RunSpec
+from fltest.config.backends import BACKENDS
+from fltest.config.job import Job
+from fltest.config.spec import RunSpec
 from fltest.pipeline.fingerprint import interpreter
+from fltest.records.cells import LOG_FILE, SPEC_FILE
 
 # A repeat gets another hash seed, so that a result that depends on the order of a set shows.
 FIRST_HASH_SEED, REPEAT_HASH_SEED = "1", "2"

@@ -10,13 +10,14 @@ from fltest._base.errors import ConfigError, FLTestError
 from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
 from fltest.cell.environment import source_digest
-from fltest.core.orchestrator import specs_in
-from fltest.core.records import FAILURE_FILE, METRICS_FILE, SPEC_FILE, CellRecord, Job, read_cell
-from fltest.core.sampling import Space
-from fltest.core.schema import Config
-from fltest.core.spec import RunSpec
-from fltest.core.sweeps import sweeps_of
+from fltest.config.expansion import specs_in
+from fltest.config.job import Job
+from fltest.config.sampling import Space
+from fltest.config.schema import Config
+from fltest.config.spec import RunSpec
+from fltest.config.sweeps import sweeps_of
 from fltest.pipeline.fingerprint import Fingerprints
+from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, CellRecord, read_cell
 
 RESULTS = "results"
 KINDS = ("run", "differential", "determinism", "metamorphic")
@@ -132,7 +133,7 @@ class Plan:
     def experiment(self) -> str:
         """Changes whenever a report of this config would."""
         cells = [(cell.name, cell.spec.run_name) for cell in (*self.grid, *self.points)]
-        code = source_digest("core/*.py", "pipeline/*.py", "testing/*.py", "reporting/*.py", "reporting/templates/*")
+        code = source_digest("config/*.py", "pipeline/*.py", "testing/*.py", "reporting/*.py", "reporting/templates/*")
         return stable_hash([self.config.model_dump_json(warnings=False), cells, code])
 
     def missing_packages(self) -> list[str]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from fltest.core.records import FAILURE_FILE
 from fltest.pipeline.plan import Cell
+from fltest.records.cells import FAILURE_FILE
 from fltest.reporting.terminal import make_console, say
 
 SECONDS_BETWEEN_LINES = 10

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fltest.core.config import config_from_data
-from fltest.core.yamlfile import read_yaml
+from fltest.config.loading import config_from_data
+from fltest.config.yamlfile import read_yaml
 from fltest.pipeline.plan import Cell, Plan
 
 REQUEST_VARIABLE = "FLTEST_REQUEST"

@@ -2,7 +2,7 @@
 
 import math
 
-from fltest.core.spec import RunSpec, uses_simulator
+from fltest.config.spec import RunSpec, uses_simulator
 
 PROCESS_MB = 700  # an interpreter with torch
 RAY_MB = 1200

@@ -16,8 +16,7 @@ from snakemake.exceptions import WorkflowError
 
 from fltest._base.errors import CANNOT_RUN, FLTestError, plain_message
 from fltest._base.files import check_writable
-from fltest.core.records import LOG_FILE
-from fltest.core.schema import notices
+from fltest.config.schema import notices
 from fltest.pipeline import scheduler
 from fltest.pipeline.inputs import RuleInputs
 from fltest.pipeline.judge import Judge
@@ -25,6 +24,7 @@ from fltest.pipeline.launcher import Launcher, describe_status
 from fltest.pipeline.plan import KINDS, PAGES, RESULTS, Cell
 from fltest.pipeline.progress import ProgressWatcher
 from fltest.pipeline.request import Request, read_request
+from fltest.records.cells import LOG_FILE
 from fltest.reporting.terminal import make_console, print_overview, say
 
 LOCK_PATIENCE_SECONDS = 5  # long enough for an interrupted run to wind down

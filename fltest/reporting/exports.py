@@ -5,7 +5,7 @@ from typing import Any
 import pandas
 from junitparser import Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from fltest.core.labels import show
+from fltest.config.labels import show
 from fltest.reporting.overview import Overview, printable
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fltest.core.labels import show
-from fltest.core.records import ARRAYS_FOLDER, LOG_FILE
-from fltest.core.reports import Outcome, Report, RunResult, summarise
+from fltest.config.labels import show
+from fltest.records.cells import ARRAYS_FOLDER, LOG_FILE
+from fltest.records.reports import Outcome, Report, RunResult, summarise
 from fltest.testing.causes import group_causes
 
 MARKS = {"PASS": "✓", "FAIL": "✗", "SKIP": "–", "XFAIL": "≈", "XPASS": "!"}

@@ -11,9 +11,9 @@ from urllib.parse import quote
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from fltest.core.labels import Labeller, show, varying_knobs
-from fltest.core.records import LOG_FILE, RECONSTRUCTION_FILE
-from fltest.core.reports import Outcome, RunResult, summarise
+from fltest.config.labels import Labeller, show, varying_knobs
+from fltest.records.cells import LOG_FILE, RECONSTRUCTION_FILE
+from fltest.records.reports import Outcome, RunResult, summarise
 from fltest.reporting.overview import MARKS, Overview, check_name, worst
 
 

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fltest.core.knobs import DEFAULTS, written
-from fltest.core.labels import Params, show, varying_knobs
-from fltest.core.reports import Outcome, Pitfall, RunResult, summarise
+from fltest.config.knobs import DEFAULTS, written
+from fltest.config.labels import Params, show, varying_knobs
+from fltest.records.reports import Outcome, Pitfall, RunResult, summarise
 from fltest.reporting.overview import MARKS, Overview, check_name, printable
 
 MAX_ROWS = 20

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fltest._base.usercode import is_reference
-from fltest.core.datasets import BUNDLED, DATASETS
-from fltest.core.knobs import DEFAULTS, KNOBS, written
-from fltest.core.spec import RunSpec, uses_simulator
+from fltest.config.datasets import BUNDLED, DATASETS
+from fltest.config.knobs import DEFAULTS, KNOBS, written
+from fltest.config.spec import RunSpec, uses_simulator
 
 Step = dict[str, Any]  # knobs to replace
 _SIMPLER_MODELS = ["MLP", "LeNet", "LeNetBN"]

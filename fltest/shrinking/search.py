@@ -7,12 +7,12 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from fltest._base.errors import ConfigError
-from fltest.core.config import config_from_data
-from fltest.core.reports import Outcome
+from fltest.config.loading import config_from_data
 from fltest.pipeline.fingerprint import Fingerprints
 from fltest.pipeline.invoke import Options, train
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
+from fltest.records.reports import Outcome
 from fltest.reporting.overview import Overview
 from fltest.shrinking.case import Case, Step
 from fltest.testing.causes import signature

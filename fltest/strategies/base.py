@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fltest._base.arrays import Weights
-from fltest._base.seam import Params
+from fltest._base.hooks import Params
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights
+from fltest._base.hooks import Setting
 from fltest._base.model import Natural
-from fltest._base.seam import Setting
 from fltest.strategies.base import Round, Strategy
 
 

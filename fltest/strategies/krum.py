@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights, digest
+from fltest._base.hooks import Setting
 from fltest._base.model import Count, Natural
-from fltest._base.seam import Setting
 from fltest.strategies.base import Round, Strategy
 
 

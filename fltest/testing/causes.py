@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fltest.core.labels import varying_knobs
-from fltest.core.reports import Cause, Outcome, RunResult
+from fltest.config.labels import varying_knobs
+from fltest.records.reports import Cause, Outcome, RunResult
 
 
 def signature(outcome: Outcome) -> str:

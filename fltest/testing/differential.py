@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from fltest.core.labels import Labeller
-from fltest.core.reports import Outcome, RunResult, Status
+from fltest.config.labels import Labeller
+from fltest.records.reports import Outcome, RunResult, Status
 from fltest.testing.values import chance_warnings, exceeds, unusable, value_of
 
 __all__ = ["cross_framework", "determinism"]

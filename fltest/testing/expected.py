@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fltest.core.checks import Expected
-from fltest.core.reports import Outcome, RunResult
+from fltest.config.checks import Expected
+from fltest.records.reports import Outcome, RunResult
 from fltest.testing.differential import cross_framework
 
 

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from fltest.core.labels import show
-from fltest.core.reports import Outcome, RunResult
-from fltest.core.sweeps import Sweep
+from fltest.config.labels import show
+from fltest.config.sweeps import Sweep
+from fltest.records.reports import Outcome, RunResult
 from fltest.testing.values import exceeds, unusable, value_of
 
 

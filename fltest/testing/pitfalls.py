@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import yaml
 
-from fltest.core.knobs import DEFAULTS, MODELS, MODELS_WITH_BUFFERS, written
-from fltest.core.reports import Pitfall
-from fltest.core.schema import Config, written_run
-from fltest.core.spec import RunSpec
+from fltest.config.knobs import DEFAULTS, MODELS, MODELS_WITH_BUFFERS, written
+from fltest.config.schema import Config, written_run
+from fltest.config.spec import RunSpec
+from fltest.records.reports import Pitfall
 
 NAIVE_ATTACKS = {"gaussian", "label_flip", "sign_flip"}
 PRIVACY_ATTACKS = {"dlg", "membership_inference"}

@@ -1,15 +1,9 @@
 """One scalar from a run, or why there is none."""
 
 import math
-import re
 from collections.abc import Sequence
 
-from fltest.core.reports import RunResult
-
-
-def crash_cause(run: RunResult) -> str:
-    """The error without its numbers, so that one fault in several cells is one cause."""
-    return "crash: " + re.sub(r"\d+(\.\d+)?", "N", (run.error or "").partition("\n")[0])[:200]
+from fltest.records.reports import RunResult
 
 
 def unusable(runs: Sequence[RunResult], metric: str) -> tuple[str, str] | None:

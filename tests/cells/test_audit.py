@@ -4,9 +4,9 @@ from audit import SHARED, correct_run
 from helpers import specs_of
 from safetensors.numpy import load_file
 
+from fltest.audit.outcomes import describe
 from fltest.commands.selftest import FAULTS, PLANTED_IN
 from fltest.frameworks.planted import faults
-from fltest.testing.audits import describe
 
 
 def found(record):

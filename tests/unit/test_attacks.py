@@ -4,7 +4,7 @@ from helpers import specs_of
 
 from fltest import Examples
 from fltest.attacks import MembershipInference
-from fltest.training.hooks import apply_to_examples, apply_to_update, hooks_for
+from fltest.tasks.hooks import apply_to_examples, apply_to_update, hooks_for
 
 RECEIVED = {"w": np.float32([1, 1]), "counter": np.array(5)}
 TRAINED = {"w": np.float32([4, 5]), "counter": np.array(9)}

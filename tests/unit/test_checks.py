@@ -1,12 +1,11 @@
 import pytest
 import yaml
-from helpers import config_of, made_up_run
+from helpers import audited, config_of, made_up_run
 
-from fltest.core.checks import Expected
-from fltest.core.orchestrator import expand_run_specs
-from fltest.core.records import Finding
-from fltest.core.sweeps import sweeps_of
-from fltest.testing.audits import audit_outcomes
+from fltest.config.checks import Expected
+from fltest.config.expansion import expand_run_specs
+from fltest.config.sweeps import sweeps_of
+from fltest.records.findings import Finding
 from fltest.testing.causes import group_causes
 from fltest.testing.differential import cross_framework, determinism
 from fltest.testing.expected import accept_known
@@ -40,7 +39,7 @@ def test_the_outcome_reads_as_documented():
 def test_a_pass_is_earned():
     crashed = made_up_run(framework="flwr", error="it broke")
     assert statuses(cross_framework([made_up_run()])) == ["SKIP"]
-    assert statuses(cross_framework([crashed])) == statuses(audit_outcomes([crashed])) == ["FAIL"]
+    assert statuses(cross_framework([crashed])) == statuses(audited([crashed])) == ["FAIL"]
     assert "flwr failed: it broke" in cross_framework([made_up_run(), crashed])[0].detail
     (missing,) = cross_framework([made_up_run(), made_up_run(framework="flwr")], "attack_success_rate")
     assert (missing.status, missing.evidence["cause"]) == ("FAIL", "metric_missing")
@@ -65,7 +64,7 @@ def test_determinism_says_where_the_weights_part():
 
 def judged(runs, **entry):
     accepted = Expected(**{"framework": "flower", "strategy": "fedavg", "reason": "known", **entry})
-    return statuses(accept_known(cross_framework(runs) + audit_outcomes(runs), runs, [accepted], "accuracy", 0.05))
+    return statuses(accept_known(cross_framework(runs) + audited(runs), runs, [accepted], "accuracy", 0.05))
 
 
 def test_a_known_divergence_is_excused_and_nothing_else_is():
@@ -84,7 +83,7 @@ def test_failures_are_grouped_with_what_they_have_in_common():
         for model in ("MLP", "LeNetBN")
         for seed in (1, 2)
     ]
-    (cause,) = group_causes(audit_outcomes(runs), runs)
+    (cause,) = group_causes(audited(runs), runs)
     assert (cause.cause, cause.outcomes, cause.common) == ("aggregation/unweighted", [2, 3], {"model_name": "LeNetBN"})
 
 

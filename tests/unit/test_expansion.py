@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from fltest import ConfigError
-from fltest.core.config import FUZZABLE_KNOBS
-from fltest.core.knobs import KNOBS
-from fltest.core.sampling import Space
+from fltest.config.knobs import KNOBS
+from fltest.config.loading import FUZZABLE_KNOBS
+from fltest.config.sampling import Space
 
 VALUES = {
     "dataset": ["mnist", "cifar10", "cifar100"],
@@ -44,8 +44,8 @@ def test_the_documented_program_runs_without_torch(tmp_path):
     )
     program = """
 import sys
-from fltest.core.config import load_config, FUZZABLE_KNOBS
-from fltest.core.orchestrator import expand_run_specs
+from fltest.config.loading import load_config, FUZZABLE_KNOBS
+from fltest.config.expansion import expand_run_specs
 import fltest.commands.inspect, fltest.pipeline.judge, fltest.reporting.page
 specs = expand_run_specs(load_config("my_conf.yaml"))
 print(len(specs), len({s.logical_key for s in specs}), (specs[0].channels, specs[-1].channels) == (1, 3))

@@ -4,17 +4,16 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from helpers import made_up_run
+from helpers import audited, made_up_run
 from playwright.sync_api import expect, sync_playwright
 from rich.console import Console
 
-from fltest.core.records import Finding
-from fltest.core.reports import Report, summarise
+from fltest.records.findings import Finding
+from fltest.records.reports import Report, summarise
 from fltest.reporting.exports import junit_xml, tidy_csv
 from fltest.reporting.overview import Overview
 from fltest.reporting.page import html_page
 from fltest.reporting.terminal import print_overview
-from fltest.testing.audits import audit_outcomes
 from fltest.testing.differential import cross_framework
 
 MARKUP = "<script>window.injected=1</script><b>[red]x"
@@ -30,7 +29,7 @@ UNWEIGHTED = Finding(
 
 
 def overview_of(runs):
-    outcomes = cross_framework(runs) + audit_outcomes(runs)
+    outcomes = cross_framework(runs) + audited(runs)
     facts = {"title": "t", "timestamp": "2026-01-01", "kind": "differential", "experiment": "0"}
     return Overview([Report(**facts, summary=summarise(outcomes), outcomes=outcomes, runs=runs)])
 

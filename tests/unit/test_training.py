@@ -7,10 +7,10 @@ from helpers import specs_of
 
 from fltest import Examples, FLTestError
 from fltest._base.arrays import conform
-from fltest.training.data import Data
-from fltest.training.learner import Learner, Settings
-from fltest.training.partitions import partition
-from fltest.training.prepare import prepare
+from fltest.tasks.data import Data
+from fltest.tasks.learner import Learner, Settings
+from fltest.tasks.partitions import partition
+from fltest.tasks.prepare import prepare
 
 LABELS = np.arange(6000) % 10
 

@@ -104,7 +104,7 @@ def test_snakemake_exits_2_for_a_bad_config(tmp_path):
 
 def folders(folder, **environment):
     program = (
-        "from fltest.core.config import load_config; from fltest.pipeline.plan import Plan\n"
+        "from fltest.config.loading import load_config; from fltest.pipeline.plan import Plan\n"
         "print(*(cell.folder for cell in Plan(load_config('test.yaml'), 'run').grid))"
     )
     return command(folder, "-c", program, program="python", env=environment).stdout.split()
@@ -126,7 +126,7 @@ def test_a_new_flower_version_changes_flowers_cells_only(tmp_path):
     [
         ("reporting/terminal.py testing/differential.py pipeline/judge.py", [False, False]),
         ("frameworks/flower/modern.py", [False, True]),
-        ("training/learner.py", [True, True]),
+        ("tasks/learner.py", [True, True]),
     ],
 )
 def test_an_edit_of_the_source_changes_the_cells_that_run_it(tmp_path, edited, expected):

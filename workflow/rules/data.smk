@@ -1,4 +1,4 @@
-from fltest.core.datasets import ARRAYS
+from fltest.config.datasets import ARRAYS
 
 
 # Local, so that compute nodes need no network.

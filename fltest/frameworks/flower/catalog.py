@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from fltest.core.spec import RunSpec
+from fltest.config.spec import RunSpec
 from fltest.frameworks.support import build_implementation
 
 

@@ -9,7 +9,7 @@ from flwr.server import strategy as strategies
 
 from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
-from fltest.core.spec import aggregation_source
+from fltest.config.spec import aggregation_source
 from fltest.frameworks.federation import Federation, open_federation
 from fltest.frameworks.flower.catalog import build_strategy
 from fltest.frameworks.flower.launch import launch

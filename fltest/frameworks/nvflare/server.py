@@ -16,12 +16,12 @@ from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.workflows.fedavg import FedAvg
 
-from fltest.core.spec import RunSpec, aggregation_source
+from fltest.config.spec import RunSpec, aggregation_source
 from fltest.frameworks.federation import Federation, open_federation
 from fltest.frameworks.formula import FormulaAggregator
 from fltest.frameworks.nvflare.site import SETTINGS_KEY, site_index
 from fltest.frameworks.support import build_implementation
-from fltest.training.models import build_model
+from fltest.tasks.models import build_model
 
 POLL_SECONDS = 0.02
 

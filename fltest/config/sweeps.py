@@ -5,11 +5,11 @@ from typing import Any
 
 from fltest._base.errors import FLTestError
 from fltest._base.model import suggest
-from fltest.core.checks import Relation
-from fltest.core.knobs import DEFAULTS, KNOBS, Knobs, written
-from fltest.core.resolve import build_spec, clashes, named_runs
-from fltest.core.schema import Config, first_values
-from fltest.core.spec import RunSpec
+from fltest.config.checks import Relation
+from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, written
+from fltest.config.resolve import build_spec, clashes, named_runs
+from fltest.config.schema import Config, first_values
+from fltest.config.spec import RunSpec
 
 
 @dataclass(frozen=True)

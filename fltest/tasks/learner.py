@@ -13,8 +13,8 @@ from torch.optim.sgd import sgd
 
 from fltest._base.arrays import Examples, Weights, conform, layout_problem
 from fltest._base.errors import FLTestError
-from fltest.core.spec import RunSpec
-from fltest.training.models import build_model
+from fltest.config.spec import RunSpec
+from fltest.tasks.models import build_model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from torch import nn
 from fltest._base import usercode
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_seed
-from fltest.core.spec import RunSpec
+from fltest.config.spec import RunSpec
 
 
 def build_model(spec: RunSpec, input_shape: tuple[int, ...]) -> nn.Module:

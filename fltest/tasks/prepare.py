@@ -8,7 +8,7 @@ from PIL import Image
 
 from fltest._base.errors import FLTestError, plain_message
 from fltest._base.files import write_atomically
-from fltest.core.datasets import BUNDLED, BUNDLED_FILE, DATASETS, IMAGE_SIZE, Dataset, channels_first, read_npz
+from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS, IMAGE_SIZE, Dataset, channels_first, read_npz
 
 
 def prepare(name: str, source: Path, folder: Path) -> None:

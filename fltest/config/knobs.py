@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from fltest._base.model import CODE_REFERENCE, DATA_FILE, Count, Decay, Model, Natural, NonNegative, OneOf, Positive
-from fltest.core.choices import AttackChoice, DefenseChoice, StrategyChoice, as_list
-from fltest.core.datasets import DATASETS
+from fltest.config.choices import AttackChoice, DefenseChoice, StrategyChoice, as_list
+from fltest.config.datasets import DATASETS
 
 MODELS = ("MLP", "LeNet", "ConvNet", "LeNetBN", "ResNet18")
 MODELS_WITH_BUFFERS = ("LeNetBN", "ResNet18")

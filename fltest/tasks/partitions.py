@@ -4,7 +4,7 @@ import numpy as np
 
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_rng
-from fltest.core.spec import RunSpec
+from fltest.config.spec import RunSpec
 
 
 def partition(labels: np.ndarray, spec: RunSpec) -> list[np.ndarray]:

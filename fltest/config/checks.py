@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fltest._base.model import CODE_REFERENCE, Count, Model, Natural, NonNegative, OneOf
-from fltest.core.backends import ALIASES, BACKENDS
-from fltest.core.choices import as_list
+from fltest.config.backends import ALIASES, BACKENDS
+from fltest.config.choices import as_list
 from fltest.strategies import STRATEGIES
 
 METRICS = (

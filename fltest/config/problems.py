@@ -9,10 +9,10 @@ from pydantic import ValidationError
 from fltest._base import usercode
 from fltest._base.errors import FLTestError
 from fltest._base.model import UnknownKey
-from fltest.core.knobs import FUZZABLE_KNOBS, KNOBS, written
-from fltest.core.sampling import Space
-from fltest.core.schema import Config
-from fltest.core.sweeps import sweeps_of
+from fltest.config.knobs import FUZZABLE_KNOBS, KNOBS, written
+from fltest.config.sampling import Space
+from fltest.config.schema import Config
+from fltest.config.sweeps import sweeps_of
 
 
 def field_problems(error: ValidationError, data: Any = None) -> list[str]:

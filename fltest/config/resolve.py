@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from fltest._base.errors import FLTestError
-from fltest._base.seam import Setting
-from fltest.core.choices import StrategyChoice
-from fltest.core.datasets import describe_dataset
-from fltest.core.knobs import MODELS
-from fltest.core.schema import Config, Run
-from fltest.core.spec import RunSpec
+from fltest._base.hooks import Setting
+from fltest.config.choices import StrategyChoice
+from fltest.config.datasets import describe_dataset
+from fltest.config.knobs import MODELS
+from fltest.config.schema import Config, Run
+from fltest.config.spec import RunSpec
 from fltest.defenses import SERVER_DEFENSES
 
 # The fuzzable knobs that `clashes` reads; whether a combination can run depends on these alone.

@@ -4,7 +4,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
-from fltest.core.records import FORMAT_VERSION, CellRecord, Record, read_stored
+from fltest.records.cells import CellRecord
+from fltest.records.stored import FORMAT_VERSION, Record, read_stored
 
 Status = Literal["PASS", "FAIL", "SKIP", "XFAIL", "XPASS"]
 

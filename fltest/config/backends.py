@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fltest.core.choices import StrategyChoice
+from fltest.config.choices import StrategyChoice
 from fltest.strategies import STRATEGIES
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from fltest._base.errors import ConfigError
 from fltest._base.seeds import derive_seed
-from fltest.core.knobs import written
-from fltest.core.resolve import CONSTRAINED_KNOBS, build_spec, problems_of
-from fltest.core.schema import Config, axes, first_values
+from fltest.config.knobs import written
+from fltest.config.resolve import CONSTRAINED_KNOBS, build_spec, problems_of
+from fltest.config.schema import Config, axes, first_values
 
 MAX_CELLS = 100_000
 MAX_TUPLES = 20_000  # covering more takes minutes

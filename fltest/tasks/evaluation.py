@@ -4,10 +4,10 @@ import numpy as np
 
 from fltest._base.arrays import Examples, Weights, conform, digest, float_names
 from fltest.attacks import Backdoor, MembershipInference
-from fltest.core.records import Metrics
-from fltest.core.spec import RunSpec
-from fltest.training.data import Data
-from fltest.training.learner import Learner
+from fltest.config.spec import RunSpec
+from fltest.records.cells import Metrics
+from fltest.tasks.data import Data
+from fltest.tasks.learner import Learner
 
 
 def evaluate(weights: Weights, round: int, spec: RunSpec, learner: Learner, data: Data) -> Metrics:

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from fltest._base.hooks import Params
 from fltest._base.model import CODE_REFERENCE, Model, Natural, OneOf
-from fltest._base.seam import Params
 from fltest.attacks import ATTACKS
 from fltest.defenses import DEFENSES
 from fltest.strategies import STRATEGIES, Strategy

@@ -7,9 +7,9 @@ import numpy as np
 
 from fltest._base.arrays import Examples
 from fltest._base.seeds import derive_rng
-from fltest.core.datasets import ARRAYS
-from fltest.core.spec import RunSpec
-from fltest.training.partitions import partition
+from fltest.config.datasets import ARRAYS
+from fltest.config.spec import RunSpec
+from fltest.tasks.partitions import partition
 
 
 class Data:

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from fltest._base.arrays import Examples, Weights
 from fltest._base.files import write_atomically
 from fltest.attacks import GradientInversion
-from fltest.training.learner import Learner
+from fltest.tasks.learner import Learner
 
 
 def invert(

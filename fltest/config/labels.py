@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fltest.core.knobs import KNOBS
+from fltest.config.knobs import KNOBS
 
 Params = dict[str, Any]
 _IN_EVERY_LABEL = ("dataset", "data_distribution", "model_name", "num_clients", "num_rounds")

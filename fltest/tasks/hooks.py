@@ -8,10 +8,10 @@ import numpy as np
 from fltest._base import usercode
 from fltest._base.arrays import Examples, Weights, conform, copied, layout_problem
 from fltest._base.errors import FLTestError
-from fltest._base.seam import Turn
+from fltest._base.hooks import Turn
 from fltest._base.seeds import derive_rng
-from fltest.core.choices import Choice
-from fltest.core.spec import RunSpec
+from fltest.config.choices import Choice
+from fltest.config.spec import RunSpec
 
 
 @dataclass(frozen=True)

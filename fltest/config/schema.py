@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, WrapValidator, create_model, model_validator
 
 from fltest._base.model import CODE_REFERENCE, Model, NonNegative
-from fltest.core.checks import Framework, Fuzz, Testing
-from fltest.core.choices import as_list
-from fltest.core.knobs import DEFAULTS, FUZZABLE_KNOBS, KNOBS, Knobs, knob_type, written
+from fltest.config.checks import Framework, Fuzz, Testing
+from fltest.config.choices import as_list
+from fltest.config.knobs import DEFAULTS, FUZZABLE_KNOBS, KNOBS, Knobs, knob_type, written
 
 # Keys of the earlier tool that are accepted and change nothing here, with the reason.
 IGNORED_KEYS = {

@@ -1,19 +1,17 @@
 """Each cell's audit as an outcome."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from fltest.core.labels import Labeller
-from fltest.core.records import Finding
-from fltest.core.reports import Outcome, RunResult
-from fltest.testing.values import crash_cause
+from fltest.records.findings import Finding
+from fltest.records.reports import Outcome, RunResult
 
 MAX_WEIGHTS_SHOWN = 12
 
 
-def audit_outcomes(runs: Sequence[RunResult]) -> list[Outcome]:
+def audit_outcomes(runs: Sequence[RunResult], label: Callable[[dict[str, Any]], str]) -> list[Outcome]:
     """A failed cell gets a FAIL even with the audit off, so that no summary hides it."""
-    label = Labeller(run.params for run in runs)
     return [_outcome(run, label(run.params)) for run in runs if run.audit or run.status != "success"]
 
 
@@ -25,7 +23,7 @@ def _outcome(run: RunResult, label: str) -> Outcome:
         evidence |= finding.model_dump(exclude_none=True)
         lines += describe(finding)
     if run.status != "success" and not (finding and finding.message in (run.error or "")):
-        evidence.setdefault("cause", crash_cause(run))
+        evidence.setdefault("cause", _crash_cause(run))
         lines.append(f"the cell failed: {run.error}")
     if not lines:
         assert run.audit is not None
@@ -41,6 +39,11 @@ def _outcome(run: RunResult, label: str) -> Outcome:
         evidence=evidence,
         warnings=run.audit.warnings if run.audit else [],
     )
+
+
+def _crash_cause(run: RunResult) -> str:
+    """The error without its numbers, so that one fault in several cells is one cause."""
+    return "crash: " + re.sub(r"\d+(\.\d+)?", "N", (run.error or "").partition("\n")[0])[:200]
 
 
 def describe(finding: Finding) -> list[str]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from fltest._base import usercode
 from fltest._base.seeds import stable_hash
-from fltest.core.backends import BACKENDS, is_built_in
-from fltest.core.knobs import DEFAULTS, KNOBS, Knobs, written
+from fltest.config.backends import BACKENDS, is_built_in
+from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, written
 
 
 class RunSpec(Knobs):

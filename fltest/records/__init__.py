@@ -1,0 +1,1 @@
+"""The formats of what is stored: findings, the record of a cell, and reports."""

@@ -1,0 +1,52 @@
+"""What a cell leaves in its folder."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from fltest.records.findings import Audit
+from fltest.records.stored import FORMAT_VERSION, Record, read_stored
+
+SPEC_FILE = "spec.json"
+METRICS_FILE = "metrics.json"
+FAILURE_FILE = "failure.json"
+LOG_FILE = "cell.log"
+KEPT_FOLDER = "kept"  # in the scratch folder; what is in it ends up beside the record
+ARRAYS_FOLDER = "failing_round"
+RECONSTRUCTION_FILE = "reconstruction.png"
+
+# A value that is not finite is stored as null, since JSON has no NaN.
+Metrics = dict[str, float | str | None]
+
+
+class CellRecord(Record):
+    """A cell's `metrics.json`, or its `failure.json`."""
+
+    format_version: int = FORMAT_VERSION
+    run_id: str
+    framework: str
+    status: Literal["success", "failed"]
+    error: str | None = None
+    duration_seconds: float
+    params: dict[str, Any]
+    versions: dict[str, str] = {}
+    hash_seed: str | None = None
+    final: Metrics
+    history: dict[int, Metrics]
+    audit: Audit | None = None
+
+    @model_validator(mode="after")
+    def _success_has_every_round(self) -> Self:
+        if self.status == "success":
+            rounds = self.params.get("num_rounds")
+            if not isinstance(rounds, int) or list(self.history) != list(range(1, rounds + 1)):
+                raise ValueError("a successful run lacks a round")
+            if not all("weights_digest" in metrics for metrics in (self.final, *self.history.values())):
+                raise ValueError("a round lacks its metrics")
+        return self
+
+
+def read_cell(path: str | Path) -> CellRecord:
+    """Open a stored `metrics.json` or `failure.json`."""
+    return read_stored(CellRecord, path)

@@ -1,0 +1,26 @@
+"""What an audit found."""
+
+from typing import Literal
+
+from fltest.records.stored import Record
+
+Stage = Literal["participation", "delivery", "aggregation", "health"]
+
+
+class Finding(Record):
+    round: int
+    stage: Stage
+    cause: str  # a short stable name, for grouping and shrinking
+    message: str
+    tensor: str | None = None
+    error: float | None = None
+    bound: float | None = None
+    expected_weights: list[float] | None = None
+    found_weights: list[float] | None = None
+
+
+class Audit(Record):
+    finding: Finding | None = None  # the first one
+    warnings: list[str] = []
+    error_over_bound: dict[int, float | None] = {}  # by round; above 1 fails
+    seconds: float = 0.0

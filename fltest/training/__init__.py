@@ -1,1 +1,0 @@
-"""Data, models, local training and evaluation: shared by every backend."""
