@@ -25,4 +25,4 @@ onstart:
 
 
 onerror:
-    session.salvage()
+    session.report_after_error()

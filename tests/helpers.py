@@ -8,10 +8,10 @@ import psutil
 import yaml
 
 from fltest.audit.outcomes import audit_outcomes
-from fltest.config.expansion import expand_run_specs
 from fltest.config.labels import Labeller
 from fltest.config.loading import config_from_data
 from fltest.config.spec import aggregation_source, effective_settings
+from fltest.core.orchestrator import expand_run_specs
 from fltest.records.findings import Audit
 from fltest.records.reports import RunResult
 

@@ -4,11 +4,11 @@ CANNOT_RUN, INTERRUPTED = 2, 130  # exit statuses; 1 is a failed check or cell
 
 
 class FLTestError(Exception):
-    """Something that the user can mend."""
+    """Something that the user can fix."""
 
 
 class ConfigError(FLTestError):
-    """A config that cannot run. `problems` holds one line for each thing to mend."""
+    """A config that cannot run. `problems` holds one line for each thing to fix."""
 
     def __init__(self, source: object, *problems: str) -> None:
         super().__init__(source, *problems)

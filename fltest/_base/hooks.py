@@ -24,7 +24,7 @@ class Turn:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setting:
+class RunFacts:
     """The facts of a run that a parameter can clash with."""
 
     num_clients: int
@@ -36,6 +36,6 @@ class Setting:
 class Params(Model):
     """The parameters of a strategy, an attack or a defense."""
 
-    def clash(self, setting: Setting) -> str | None:
-        """Why these parameters cannot run in that setting, if they cannot."""
+    def clash(self, facts: RunFacts) -> str | None:
+        """Why these parameters cannot run with these facts, if they cannot."""
         return None

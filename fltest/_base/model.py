@@ -12,9 +12,9 @@ from pydantic_core import CoreSchema, core_schema
 
 @dataclass(frozen=True)
 class UnknownKey:
-    """Stands for the value of an unknown key, so that pydantic's error carries the mend."""
+    """Stands for the value of an unknown key, so that pydantic's error carries the suggestion."""
 
-    mend: str
+    suggestion: str
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fltest._base.arrays import Examples
-from fltest._base.hooks import Params, Setting, Turn
+from fltest._base.hooks import Params, RunFacts, Turn
 from fltest._base.model import Count, Natural, Share
 
 
@@ -16,9 +16,9 @@ class LabelFlip(Params):
     shift: int = 1
     mapping: dict[Natural, Natural] | None = None
 
-    def clash(self, setting: Setting) -> str | None:
-        if self.mapping and max(*self.mapping, *self.mapping.values()) >= setting.num_classes:
-            return f"mapping must stay within the dataset's classes 0 to {setting.num_classes - 1}"
+    def clash(self, facts: RunFacts) -> str | None:
+        if self.mapping and max(*self.mapping, *self.mapping.values()) >= facts.num_classes:
+            return f"mapping must stay within the dataset's classes 0 to {facts.num_classes - 1}"
         return None
 
     def examples(self, examples: Examples, turn: Turn) -> Examples:
@@ -38,11 +38,11 @@ class Backdoor(Params):
     patch_size: Annotated[Count, Field(le=32)] = 4
     patch_value: float = 1.0
 
-    def clash(self, setting: Setting) -> str | None:
-        if not setting.has_images:
+    def clash(self, facts: RunFacts) -> str | None:
+        if not facts.has_images:
             return "it needs a dataset of images"
-        if self.target_label >= setting.num_classes:
-            return f"target_label must be one of the dataset's classes 0 to {setting.num_classes - 1}"
+        if self.target_label >= facts.num_classes:
+            return f"target_label must be one of the dataset's classes 0 to {facts.num_classes - 1}"
         return None
 
     def patched(self, images: np.ndarray) -> np.ndarray:

@@ -4,15 +4,15 @@ from typing import Annotated
 
 import numpy as np
 
-from fltest._base.hooks import Params, Setting
+from fltest._base.hooks import Params, RunFacts
 from fltest._base.model import Count, Natural, OneOf, Positive
 
 
 class PrivacyAttack(Params):
     target_client: Natural = 0
 
-    def clash(self, setting: Setting) -> str | None:
-        if self.target_client >= setting.num_clients:
+    def clash(self, facts: RunFacts) -> str | None:
+        if self.target_client >= facts.num_clients:
             return f"target_client {self.target_client} is beyond num_clients (clients count from 0)"
         return None
 
@@ -26,12 +26,12 @@ class GradientInversion(PrivacyAttack):
     lr: Positive = 1.0
     source: Annotated[str, OneOf("source", ["gradient", "shared_update"])] = "gradient"
 
-    def clash(self, setting: Setting) -> str | None:
-        if not setting.has_images:
+    def clash(self, facts: RunFacts) -> str | None:
+        if not facts.has_images:
             return "it needs a dataset of images"
-        if self.target_round > setting.num_rounds:
+        if self.target_round > facts.num_rounds:
             return "target_round exceeds num_rounds"
-        return super().clash(setting)
+        return super().clash(facts)
 
 
 class MembershipInference(PrivacyAttack):

@@ -1,7 +1,7 @@
 """Attacks on the model that a client sends: u is what it trained, g what it received."""
 
 from fltest._base.arrays import Weights, add_noise, scale_update
-from fltest._base.hooks import Params, Setting, Turn
+from fltest._base.hooks import Params, RunFacts, Turn
 from fltest._base.model import Count, Natural, NonNegative
 
 
@@ -30,8 +30,8 @@ class ModelReplacement(Params):
     scale: NonNegative | None = None
     target_round: Count | None = None
 
-    def clash(self, setting: Setting) -> str | None:
-        return "target_round exceeds num_rounds" if (self.target_round or 0) > setting.num_rounds else None
+    def clash(self, facts: RunFacts) -> str | None:
+        return "target_round exceeds num_rounds" if (self.target_round or 0) > facts.num_rounds else None
 
     def update(self, trained: Weights, received: Weights, turn: Turn) -> Weights:
         if self.target_round not in (None, turn.round):

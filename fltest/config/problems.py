@@ -1,4 +1,4 @@
-"""Everything that is wrong with a config, each as one line: the key, the cause and the mend."""
+"""Everything that is wrong with a config, each as one line: the key, the cause and the fix."""
 
 import re
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def _place(location: tuple[int | str, ...], data: Any) -> str:
 def _reason(item: Any) -> str:
     kind, value, location = item["type"], item["input"], item["loc"]
     if isinstance(value, UnknownKey):
-        return f"unknown key; {value.mend}"
+        return f"unknown key; {value.suggestion}"
     if kind == "value_error":
         return str(item["ctx"]["error"])
     if kind == "missing":
@@ -112,5 +112,5 @@ def suspect_keys(error: ValidationError) -> set[str]:
     for item in error.errors():
         keys.add(str(item["loc"][0]))
         if isinstance(item["input"], UnknownKey) and len(item["loc"]) == 1:
-            keys.update(re.findall(r"'(\w+)'", item["input"].mend))
+            keys.update(re.findall(r"'(\w+)'", item["input"].suggestion))
     return keys

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fltest._base.errors import FLTestError
-from fltest._base.hooks import Setting
+from fltest._base.hooks import RunFacts
 from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import describe_dataset
 from fltest.config.knobs import MODELS
@@ -90,12 +90,12 @@ def clashes(spec: RunSpec) -> Iterator[str]:
         yield f"model_name: {spec.model_name} needs images, and dataset {spec.dataset} is flat; use MLP"
     if spec.implementation and spec.framework not in ("flwr", "flwr_legacy", "nvflare"):
         yield f"implementation: it needs framework flwr, flwr_legacy or nvflare, not {spec.framework}"
-    setting = Setting(
+    facts = RunFacts(
         num_clients=spec.num_clients, num_rounds=spec.num_rounds, num_classes=spec.num_classes, has_images=has_images
     )
     for key, entry in [("strategy", spec.strategy), *(("attacks", attack) for attack in spec.attacks)]:
         params = entry.built_in()
-        if reason := params and params.clash(setting):
+        if reason := params and params.clash(facts):
             yield f"{key}: {entry.name} cannot run: {reason}"
     for attack in spec.attacks:
         if attack.target_clients and attack.target_clients[-1] >= spec.num_clients:

@@ -56,8 +56,8 @@ class Space:
             if self.tuple_count > MAX_TUPLES or combined > MAX_CELLS:
                 return "fuzz: there are too many combinations to cover; lower strength or use method random"
         elif (cells := min(self.size, fuzz.budget or self.size) * runs) > MAX_CELLS:
-            mend = "lower fuzz.budget" if fuzz.budget else "sample them with `fuzz: {method: pairwise}`"
-            return f"the lists make {cells:,} cells and the limit is {MAX_CELLS:,}; {mend}"
+            fix = "lower fuzz.budget" if fuzz.budget else "sample them with `fuzz: {method: pairwise}`"
+            return f"the lists make {cells:,} cells and the limit is {MAX_CELLS:,}; {fix}"
         return None
 
     @cached_property

@@ -41,8 +41,8 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         start = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        mends = "".join(f"; {mend}" for mark, mend in _UNSEEN_CAUSES.items() if mark.encode() in content)
-        raise ConfigError(path, f"{line}not valid YAML: {error.problem}{start}{mends}") from None
+        fixes = "".join(f"; {fix}" for mark, fix in _UNSEEN_CAUSES.items() if mark.encode() in content)
+        raise ConfigError(path, f"{line}not valid YAML: {error.problem}{start}{fixes}") from None
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(path, f"not YAML in UTF-8 or UTF-16: {reason}") from None

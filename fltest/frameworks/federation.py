@@ -28,7 +28,7 @@ from fltest.tasks.data import Data
 from fltest.tasks.evaluation import evaluate
 from fltest.tasks.hooks import apply_to_examples, apply_to_update, hooks_for
 from fltest.tasks.inversion import invert
-from fltest.tasks.learner import Learner, Settings
+from fltest.tasks.learner import Learner, TrainingSettings
 
 
 class Federation:
@@ -89,8 +89,8 @@ class Federation:
         return Learner(self.spec, self._data.input_shape)
 
     @property
-    def _spec_settings(self) -> Settings:
-        return Settings(**self.settings(), proximal_mu=self.spec.strategy.params.get("mu", 0.0))
+    def _spec_settings(self) -> TrainingSettings:
+        return TrainingSettings(**self.settings(), proximal_mu=self.spec.strategy.params.get("mu", 0.0))
 
     @cached_property
     def _auditor(self) -> Auditor:
@@ -137,7 +137,7 @@ class Client:
         place = f"client {index} failed in round {round}"
         with shared._lock, shared._recording_errors(place), shared._evidence.training(index, round):
             learner = shared._learner
-            told = shared._spec_settings if settings is None else Settings(**settings)
+            told = shared._spec_settings if settings is None else TrainingSettings(**settings)
             received = {name: np.asarray(array) for name, array in weights.items()}
             learner.load(received)
             start = conform(received, learner.initial)
@@ -151,20 +151,20 @@ class Client:
                 round=round,
                 settings={**asdict(told), "device": learner.parameters[0].device.type},
                 num_examples=len(examples.y),
-                metrics=self._eavesdrop(round, examples, start, sent, told.lr * steps),
+                metrics=self._invert_gradient(round, examples, start, sent, told.lr * steps),
             )
             shared._evidence.hand_in(receipt, *((received, sent) if shared._job.audit else (None, None)))
         return sent, receipt.num_examples
 
-    def _eavesdrop(
-        self, round: int, examples: Examples, start: Weights, sent: Weights, travel: float
+    def _invert_gradient(
+        self, round: int, examples: Examples, start: Weights, sent: Weights, summed_lr: float
     ) -> dict[str, float]:
         shared = self._federation
         attacks = (entry.built_in() for entry in shared.spec.attacks)
         attack = next((attack for attack in attacks if isinstance(attack, GradientInversion)), None)
         if attack is None or (attack.target_client, attack.target_round) != (self._index, round):
             return {}
-        step = {name: (start[name] - sent[name]) / travel for name in shared._learner.trainable}
+        step = {name: (start[name] - sent[name]) / summed_lr for name in shared._learner.trainable}
         rng = derive_rng(shared.spec.seed, "dlg", self._index, round)
         picture = shared.scratch / KEPT_FOLDER / RECONSTRUCTION_FILE
         return invert(attack, shared._learner, examples, start, step, rng, picture)

@@ -143,7 +143,7 @@ class Session:
         if not self._finish():
             raise WorkflowError("a check failed")
 
-    def salvage(self) -> None:
+    def report_after_error(self) -> None:
         """A failed job keeps the report rules from running, so the reports are written here."""
         if self._interrupted:
             self._stop_progress()

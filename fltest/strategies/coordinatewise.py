@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights
-from fltest._base.hooks import Setting
+from fltest._base.hooks import RunFacts
 from fltest._base.model import Natural
 from fltest.strategies.base import Round, Strategy
 
@@ -38,7 +38,7 @@ class TrimmedMean(Coordinatewise):
     def dropped(self, num_clients: int) -> int:
         return self.trim
 
-    def clash(self, setting: Setting) -> str | None:
-        if setting.num_clients <= 2 * self.trim:
+    def clash(self, facts: RunFacts) -> str | None:
+        if facts.num_clients <= 2 * self.trim:
             return f"trim {self.trim} needs num_clients of {2 * self.trim + 1} or more"
         return None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights, digest
-from fltest._base.hooks import Setting
+from fltest._base.hooks import RunFacts
 from fltest._base.model import Count, Natural
 from fltest.strategies.base import Round, Strategy
 
@@ -45,10 +45,10 @@ class Krum(Strategy):
     def selected(self, num_clients: int) -> int:
         return 1
 
-    def clash(self, setting: Setting) -> str | None:
-        if setting.num_clients < self.num_byzantine + 3:
+    def clash(self, facts: RunFacts) -> str | None:
+        if facts.num_clients < self.num_byzantine + 3:
             return f"num_byzantine {self.num_byzantine} needs num_clients of {self.num_byzantine + 3} or more"
-        if self.selected(setting.num_clients) > setting.num_clients:
+        if self.selected(facts.num_clients) > facts.num_clients:
             return "num_selected exceeds num_clients"
         return None
 
@@ -73,9 +73,9 @@ class Bulyan(Strategy):
 
     num_byzantine: Natural = 1
 
-    def clash(self, setting: Setting) -> str | None:
+    def clash(self, facts: RunFacts) -> str | None:
         needed = 4 * self.num_byzantine + 3
-        if setting.num_clients < needed:
+        if facts.num_clients < needed:
             return f"num_byzantine {self.num_byzantine} needs num_clients of {needed} or more"
         return None
 

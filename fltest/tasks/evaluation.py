@@ -13,7 +13,7 @@ from fltest.tasks.learner import Learner
 def evaluate(weights: Weights, round: int, spec: RunSpec, learner: Learner, data: Data) -> Metrics:
     learner.load(weights)
     model = conform(weights, learner.initial)
-    right, losses = learner.judge(data.test)
+    right, losses = learner.score(data.test)
     metrics: Metrics = {
         "accuracy": float(right.mean()),
         "loss": float(losses.mean()),
@@ -25,12 +25,12 @@ def evaluate(weights: Weights, round: int, spec: RunSpec, learner: Learner, data
         if isinstance(attack, Backdoor):
             others = data.test.x[data.test.y != attack.target_label]
             patched = Examples(attack.patched(others), np.full(len(others), attack.target_label))
-            metrics["attack_success_rate"] = float(learner.judge(patched)[0].mean())
+            metrics["attack_success_rate"] = float(learner.score(patched)[0].mean())
         elif isinstance(attack, MembershipInference):
             x, y = data.shard(attack.target_client)
             members = Examples(x[: attack.max_samples], y[: attack.max_samples])
-            metrics.update(attack.score(learner.judge(members)[1], losses[: attack.max_samples]))
+            metrics.update(attack.score(learner.score(members)[1], losses[: attack.max_samples]))
     if "per_client" in spec.metrics and round == spec.num_rounds:
-        own = [learner.judge(data.shard(client))[0].mean() for client in range(spec.num_clients)]
+        own = [learner.score(data.shard(client))[0].mean() for client in range(spec.num_clients)]
         metrics |= {"per_client_acc_mean": float(np.mean(own)), "per_client_acc_min": float(np.min(own))}
     return metrics

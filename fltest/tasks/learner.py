@@ -18,7 +18,7 @@ from fltest.tasks.models import build_model
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class TrainingSettings:
     """What the framework delivers to a client beside the weights and the round."""
 
     lr: float
@@ -50,7 +50,7 @@ class Learner:
     def tensors(self, examples: Examples) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.from_numpy(examples.x).to(self.device), torch.from_numpy(examples.y).to(self.device)
 
-    def train(self, examples: Examples, settings: Settings, rng: np.random.Generator) -> int:
+    def train(self, examples: Examples, settings: TrainingSettings, rng: np.random.Generator) -> int:
         """Train from the loaded weights, and return the number of steps."""
         x, y = self.tensors(examples)
         self._seed_dropout(int(rng.integers(2**62)))
@@ -119,7 +119,7 @@ class Learner:
         )
 
     @torch.no_grad()
-    def judge(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    def score(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
         """For each example, whether the loaded model is right, and its loss. NaN where the output is not finite."""
         self.model.eval()
         x, y = self.tensors(examples)

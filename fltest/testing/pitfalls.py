@@ -24,8 +24,8 @@ class _Found:
     severity: Literal["high", "medium", "low"]
     message: str
     key: str
-    mend: Callable[[Any], Any]  # the key's value as written, to a value that clears the finding
-    as_list: bool = False  # the mend fuzzes the knob, which only the top level can do
+    fix: Callable[[Any], Any]  # the key's value as written, to a value that clears the finding
+    as_list: bool = False  # the fix fuzzes the knob, which only the top level can do
 
 
 def find_pitfalls(config: Config, specs: Sequence[RunSpec]) -> list[Pitfall]:
@@ -37,21 +37,21 @@ def find_pitfalls(config: Config, specs: Sequence[RunSpec]) -> list[Pitfall]:
 
 
 def _adding(*entries: Any) -> Callable[[Any], Any]:
-    def mend(value: Any) -> list[Any]:
+    def fix(value: Any) -> list[Any]:
         before = value if isinstance(value, list) else [value]
         return [*before, *(entry for entry in entries if entry not in before)]
 
-    return mend
+    return fix
 
 
 def _fragment(config: Config, found: _Found) -> str:
-    """Entries of `runs` that override the key would undo the mend, so they are rewritten with it."""
-    fragment = {found.key: found.mend(written(getattr(config, found.key)))}
+    """Entries of `runs` that override the key would undo the fix, so they are rewritten with it."""
+    fragment = {found.key: found.fix(written(getattr(config, found.key)))}
     runs = [written_run(run) for run in config.runs]
     if found.as_list and all(found.key in run for run in runs):
         fragment["runs"] = [*runs, {key: value for key, value in runs[0].items() if key not in (found.key, "name")}]
     elif not found.as_list and any(found.key in run for run in runs):
-        fragment["runs"] = [run | {found.key: found.mend(run[found.key])} if found.key in run else run for run in runs]
+        fragment["runs"] = [run | {found.key: found.fix(run[found.key])} if found.key in run else run for run in runs]
     return yaml.safe_dump(fragment, default_flow_style=None, sort_keys=False, allow_unicode=True)
 
 

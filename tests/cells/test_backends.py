@@ -7,9 +7,9 @@ from audit import correct_strategies
 from helpers import EXAMPLES, specs_of
 from PIL import Image
 
-from fltest.config.expansion import expand_run_specs
-from fltest.config.loading import load_config
 from fltest.config.spec import aggregation_source
+from fltest.core.config import load_config
+from fltest.core.orchestrator import expand_run_specs
 
 FRAMEWORKS = ["flwr", "flwr_legacy", "nvflare"]
 FINDINGS = {

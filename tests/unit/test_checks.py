@@ -3,8 +3,8 @@ import yaml
 from helpers import audited, config_of, made_up_run
 
 from fltest.config.checks import Expected
-from fltest.config.expansion import expand_run_specs
 from fltest.config.sweeps import sweeps_of
+from fltest.core.orchestrator import expand_run_specs
 from fltest.records.findings import Finding
 from fltest.testing.causes import group_causes
 from fltest.testing.differential import cross_framework, determinism

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from fltest.cli import main
-from fltest.config.expansion import expand_run_specs
-from fltest.config.loading import load_config
 from fltest.config.schema import json_schema
+from fltest.core.config import load_config
+from fltest.core.orchestrator import expand_run_specs
 from fltest.pipeline import fingerprint
 from fltest.pipeline.request import read_request
 

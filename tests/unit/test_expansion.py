@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from fltest import ConfigError
 from fltest.config.knobs import KNOBS
-from fltest.config.loading import FUZZABLE_KNOBS
 from fltest.config.sampling import Space
+from fltest.core.config import FUZZABLE_KNOBS
 
 VALUES = {
     "dataset": ["mnist", "cifar10", "cifar100"],
@@ -45,7 +45,7 @@ def test_the_documented_program_runs_without_torch(tmp_path):
     program = """
 import sys
 from fltest.config.loading import load_config, FUZZABLE_KNOBS
-from fltest.config.expansion import expand_run_specs
+from fltest.core.orchestrator import expand_run_specs
 import fltest.commands.inspect, fltest.pipeline.judge, fltest.reporting.page
 specs = expand_run_specs(load_config("my_conf.yaml"))
 print(len(specs), len({s.logical_key for s in specs}), (specs[0].channels, specs[-1].channels) == (1, 3))

@@ -8,10 +8,10 @@ import yaml
 from helpers import EXAMPLES, ROOT
 
 from fltest.attacks import ATTACKS
-from fltest.config.expansion import expand_run_specs
 from fltest.config.knobs import DEFAULTS, KNOBS, written
-from fltest.config.loading import load_config
 from fltest.config.schema import json_schema
+from fltest.core.config import load_config
+from fltest.core.orchestrator import expand_run_specs
 from fltest.defenses import DEFENSES
 from fltest.strategies import STRATEGIES
 

@@ -8,7 +8,7 @@ from helpers import specs_of
 from fltest import Examples, FLTestError
 from fltest._base.arrays import conform
 from fltest.tasks.data import Data
-from fltest.tasks.learner import Learner, Settings
+from fltest.tasks.learner import Learner, TrainingSettings
 from fltest.tasks.partitions import partition
 from fltest.tasks.prepare import prepare
 
@@ -51,7 +51,7 @@ def test_local_training_is_torch_optim_on_the_proximal_loss(optimizer):
     )
     model, anchor = copy.deepcopy(learner.model), copy.deepcopy(learner.model)
     x, y = torch.randn(8, 4), torch.arange(8)
-    settings = Settings(lr=0.01, epochs=5, batch_size=8, proximal_mu=2.0)
+    settings = TrainingSettings(lr=0.01, epochs=5, batch_size=8, proximal_mu=2.0)
     learner.train(Examples(x.numpy(), y.numpy()), settings, np.random.default_rng(0))
     extra = {"momentum": 0.9} if optimizer == "SGD" else {}
     stock = getattr(torch.optim, optimizer)(model.parameters(), lr=0.01, weight_decay=0.1, **extra)

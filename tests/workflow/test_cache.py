@@ -64,13 +64,13 @@ def test_only_what_changed_is_trained(tmp_path):
 
 
 def test_a_crash_stops_no_other_cell_outlives_no_pass_and_is_tried_again(tmp_path):
-    mended = tmp_path / "mended"
-    attack = {"name": f"{FIXTURES}/misbehave.py:Client", "params": {"how": "raises", "unless": str(mended)}}
+    fixed = tmp_path / "fixed"
+    attack = {"name": f"{FIXTURES}/misbehave.py:Client", "params": {"how": "raises", "unless": str(fixed)}}
     config = write_config(tmp_path, runs=[*RUNS, {"name": "fragile", "attacks": [attack]}])
-    mended.touch()
+    fixed.touch()
     assert command(tmp_path, "diff", config).returncode == 0
 
-    mended.unlink()
+    fixed.unlink()
     done = command(tmp_path, "run", config, "--fresh")
     assert done.returncode == 1
     assert "the client broke" in done.stdout
@@ -80,7 +80,7 @@ def test_a_crash_stops_no_other_cell_outlives_no_pass_and_is_tried_again(tmp_pat
     assert [run.status for run in report.runs] == ["success", "success", "failed"]
     assert "<title>FAIL" in (tmp_path / "reports" / "test.html").read_text()
 
-    mended.touch()
+    fixed.touch()
     done, count = trained(tmp_path, lambda: command(tmp_path, "run", config))
     assert (done.returncode, count) == (0, 1)
 

@@ -118,7 +118,7 @@ def test_a_snakemake_that_cannot_start_is_no_verdict(tmp_path):
     assert "absent" in done.stderr
 
 
-def test_missing_data_fails_its_cells_with_the_mend_and_no_other(tmp_path):
+def test_missing_data_fails_its_cells_with_the_fix_and_no_other(tmp_path):
     (tmp_path / "root").touch()  # a file, so that nothing is downloaded
     config = write_config(tmp_path, dataset=["mnist", "fashion_mnist_mini"], dataset_cache_path="root")
     assert command(tmp_path, "run", config).returncode == 1

@@ -6,7 +6,13 @@ from typing import Any
 from fltest._base.errors import FLTestError
 from fltest.frameworks.federation import Federation
 from fltest.frameworks.nvflare.private import client_api_parts
-from fltest.frameworks.nvflare.server import AveragingController, JobModel, Liaison, fedopt_aggregator, server_optimizer
+from fltest.frameworks.nvflare.server import (
+    AveragingController,
+    JobModel,
+    RoundListener,
+    fedopt_aggregator,
+    server_optimizer,
+)
 from fltest.frameworks.nvflare.site import serve_task, site_name
 from fltest.frameworks.support import private_imports
 
@@ -32,7 +38,7 @@ PARTS.register_serialisers()
 
 def run_in_process(federation: Federation) -> None:
     spec, scratch = federation.spec, str(federation.scratch)
-    components = {"persistor": _MemoryPersistor(federation), "liaison": Liaison(scratch)}
+    components = {"persistor": _MemoryPersistor(federation), "round_listener": RoundListener(scratch)}
     if optimizer := server_optimizer(spec):
         # The components that FedOptRecipe puts together.
         components |= {
@@ -69,7 +75,7 @@ class _MemoryPersistor(ModelPersistor):
         return make_model_learnable(self._federation.initial_weights(), {})
 
     def save_model(self, model: Any, fl_ctx: Any) -> None:
-        """The liaison reads each model; nothing needs a file."""
+        """The round listener reads each model; nothing needs a file."""
 
 
 class _Engine:

@@ -55,7 +55,7 @@ class JobModel(torch.nn.Module):  # type: ignore[misc,unused-ignore]
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
 
 
-class Liaison(FLComponent):
+class RoundListener(FLComponent):
     """Adds the clients' settings to each task, and passes on each global model and any fatal error."""
 
     def __init__(self, scratch: str) -> None:

@@ -17,7 +17,7 @@ from fltest.frameworks.nvflare.server import (
     POLL_SECONDS,
     AveragingController,
     JobModel,
-    Liaison,
+    RoundListener,
     fedopt_aggregator,
     server_optimizer,
 )
@@ -34,7 +34,7 @@ def run_in_simulator(federation: Federation) -> None:
     scratch, clients = federation.scratch, federation.spec.num_clients
     job = _job(federation)
     job.set_app_packages(["fltest"])  # installed, so not to be copied into the job
-    job.to_server(Liaison(str(scratch)), id="liaison")
+    job.to_server(RoundListener(str(scratch)), id="round_listener")
     if TUNING:
         job.to_server(TUNING["server"])
         job.to_clients(TUNING["clients"])
@@ -55,7 +55,7 @@ def run_in_simulator(federation: Federation) -> None:
 
 def _job(federation: Federation) -> Any:
     spec, scratch = federation.spec, str(federation.scratch)
-    # A job keeps a model's class and drops its weights, so they travel as a checkpoint.
+    # A job keeps a model's class and drops its weights, so they summed_lr as a checkpoint.
     checkpoint = str(federation.scratch / "initial.pt")
     torch.save({name: torch.from_numpy(array) for name, array in federation.initial_weights().items()}, checkpoint)
     script = federation.scratch / SITE_SCRIPT.name
