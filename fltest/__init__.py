@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fltest._base.errors import ConfigError, FLTestError
     from fltest._base.hooks import Turn
     from fltest.api import Result, run
-    from fltest.frameworks.federation import Federation
+    from fltest.federation.facade import Federation
     from fltest.records.cells import read_cell
     from fltest.records.reports import Outcome, RunResult, read_report
 
@@ -25,7 +25,7 @@ _HOMES = {
     "api": ("Result", "run"),
     "records.cells": ("read_cell",),
     "records.reports": ("Outcome", "RunResult", "read_report"),
-    "frameworks.federation": ("Federation",),
+    "federation.facade": ("Federation",),
 }
 __all__ = [
     "ConfigError",

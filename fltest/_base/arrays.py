@@ -25,6 +25,11 @@ def float_names(weights: Weights) -> list[str]:
     return [name for name, array in weights.items() if is_float(array)]
 
 
+def is_positional(weights: Weights) -> bool:
+    """Whether these arrays were a plain list, and so are named by their places."""
+    return all(name == str(place) for place, name in enumerate(weights))
+
+
 def copied(weights: Mapping[str, Any]) -> Weights:
     return {name: np.array(array) for name, array in weights.items()}
 

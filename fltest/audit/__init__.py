@@ -1,1 +1,1 @@
-"""One round's evidence against the formula, and the diagnosis. NumPy only."""
+"""A trace against a definition: the checks, and the diagnosis. Imports no torch, no framework and no spec."""

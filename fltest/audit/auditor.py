@@ -1,110 +1,84 @@
-"""The audit of one cell, a round at a time."""
+"""The audit of one federation, a round at a time. It reads and writes no file."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save
 
-from fltest._base.arrays import Weights, conform, digest, float_names, layout_problem
-from fltest._base.files import write_atomically
-from fltest.audit.attendance import check_instructions, check_received
+from fltest._base.arrays import Weights, conform, digest, layout_problem
+from fltest._base.rounds import ClientId, Round, Told
+from fltest.audit.attendance import check_instructions, check_participation, check_received, check_replies
 from fltest.audit.diagnosis import Mismatch, diagnose
-from fltest.audit.evidence import Evidence, Receipt, pack
-from fltest.audit.expectation import Expectation, Gap, gaps
-from fltest.audit.oracles import expectations
+from fltest.audit.gaps import Gap, gaps
 from fltest.records.findings import Audit, Finding
 from fltest.strategies import Strategy
-from fltest.strategies.base import Round
+from fltest.strategies._bounds import Expectation
 
 # Sums of squares overflow float32 from about here, in any framework.
 DIVERGED = 1e15
 
 
 class Auditor:
-    def __init__(
-        self,
-        strategy: Strategy,
-        initial: Weights,
-        trainable: list[str],
-        settings: Mapping[str, float | str],
-        keep_in: Path,
-    ) -> None:
+    """Judges rounds in order against a definition, and gathers the verdict in `audit`."""
+
+    def __init__(self, strategy: Strategy, initial: Weights, settings: Told) -> None:
         self.audit = Audit()
+        self.expected: Weights | None = None  # for the last round, if its aggregate was wrong
         self._strategy = strategy
-        self._template = self._model = initial
-        self._trainable = trainable
-        self._settings = settings
-        self._keep_in = keep_in
-        self._digests = [digest(initial)]
-        self._shards: dict[str, int] = {}
+        self._template = initial
+        self._settings = {**settings, **strategy.told()}
+        self._earlier: dict[str, int | None] = {}
+        self._previous: int | None = None
+        self._shards: dict[str, ClientId] = {}
         self._state: Any = None
         self._state_is_lost = False
 
-    def check(self, number: int, receipts: list[Receipt], found: Weights) -> None:
-        """Audit a round in which every client took part. Only the first finding is kept and explained."""
-        kept: dict[str, Weights] = {"previous_global": self._model, "new_global": found}
+    def check(self, round: Round) -> None:
+        """Audit the next round. Only the first finding is kept and explained."""
+        self.expected = None
+        if layout_problem(round.model, self._template):
+            return  # the round before has failed for it
+        answered = replace(round, replies=[reply for reply in round.replies if reply.status == "ok"])
         with np.errstate(all="ignore"):
-            delivery = self.audit.finding or self._check_delivery(number, receipts)
-            aggregation = self._check_aggregate(number, receipts, found, kept, explain=delivery is None)
-        if self.audit.finding is None and (finding := delivery or aggregation):
-            self.audit.finding = finding
-            self._keep(kept, receipts)
-        if not layout_problem(found, self._template):
-            self._model = found
-            self._digests.append(digest(conform(found, self._template)))
+            if finding := check_participation(round.number, round.deliveries, round.drawn) or check_replies(answered):
+                self.audit.finding = self.audit.finding or finding
+                return
+            finding = self.audit.finding or self._check_delivery(round)
+            aggregation = self._check_aggregate(answered, explain=finding is None)
+        self.audit.finding = finding or aggregation
+        self._earlier.setdefault(digest(conform(round.model, self._template)), self._previous)
+        self._previous = round.number
 
-    def _check_delivery(self, number: int, receipts: list[Receipt]) -> Finding | None:
-        finding = check_instructions(number, receipts, self._settings, self._shards)
-        for receipt in receipts:
-            finding = finding or check_received(
-                number, receipt.client, Evidence.arrays(receipt, "received"), self._model, self._template, self._digests
-            )
+    def _check_delivery(self, round: Round) -> Finding | None:
+        finding = check_instructions(round, self._settings, self._shards)
+        for delivery in round.deliveries:
+            finding = finding or check_received(round, delivery, self._template, self._earlier)
         return finding
 
-    def _check_aggregate(
-        self, number: int, receipts: list[Receipt], found: Weights, kept: dict[str, Weights], *, explain: bool
-    ) -> Finding | None:
-        if problem := layout_problem(found, self._template):
+    def _check_aggregate(self, round: Round, *, explain: bool) -> Finding | None:
+        number = round.number
+        if problem := layout_problem(round.result, self._template):
             message = f"in the new global model, {problem[1]}"
             return Finding(round=number, stage="aggregation", cause="wrong_layout", message=message, tensor=problem[0])
-        round = Round(
-            model=self._model,
-            replies=[Evidence.arrays(receipt, "sent") for receipt in receipts],
-            counts=[receipt.num_examples for receipt in receipts],
-            floats=float_names(self._template),
-            trainable=self._trainable,
-        )
-        if self._state_is_lost or any(map(_has_diverged, [round.model, *round.replies])):
+        if self._state_is_lost or any(map(_has_diverged, [round.model, *(reply.arrays for reply in round.replies)])):
             self._note_divergence(number)
             return None
-        if broken := [name for name, array in found.items() if not np.isfinite(array).all()]:
+        if broken := [name for name, array in round.result.items() if not np.isfinite(array).all()]:
             message = f"the clients sent finite values, and the framework made {broken[0]} non-finite"
             return Finding(round=number, stage="health", cause="non_finite", message=message, tensor=broken[0])
-        expected, measured = self._closest(round, found)
+        expected, measured = self._closest(round)
         self._state = expected.state
         self.audit.error_over_bound[number] = measured[0].ratio
         failing = [gap for gap in measured if not gap.ratio <= 1]
         if not failing or not explain:
             return None
-        kept["expected_global"] = expected.value
-        return diagnose(
-            Mismatch(
-                number=number,
-                strategy=self._strategy,
-                round=round,
-                batch_size=int(self._settings["batch_size"]),
-                found=found,
-                expected=expected,
-                failing=failing,
-            )
-        )
+        self.expected = expected.value
+        return diagnose(Mismatch(strategy=self._strategy, round=round, expected=expected, failing=failing))
 
-    def _closest(self, round: Round, found: Weights) -> tuple[Expectation, list[Gap]]:
+    def _closest(self, round: Round) -> tuple[Expectation, list[Gap]]:
         best = None
-        for expected in expectations(self._strategy, round, self._state, found):
-            measured = gaps(found, expected, round)
+        for expected in self._strategy.expectations(round, self._state):
+            measured = gaps(round, expected)
             if best is None or measured[0].ratio < best[1][0].ratio:
                 best = expected, measured
             if measured[0].ratio <= 1:
@@ -119,14 +93,6 @@ class Auditor:
                 f"training diverged on its own in round {number}: a client sent huge or non-finite "
                 "values, and aggregation is not checked where they enter"
             )
-
-    def _keep(self, models: dict[str, Weights], receipts: list[Receipt]) -> None:
-        for name, weights in models.items():
-            write_atomically(self._keep_in / f"{name}.safetensors", save(pack(weights)))
-        for place, receipt in enumerate(receipts):
-            for side in ("received", "sent"):
-                content = Path(f"{receipt.arrays}.{side}").read_bytes()
-                write_atomically(self._keep_in / f"client_{place}_{side}.safetensors", content)
 
 
 def _has_diverged(weights: Weights) -> bool:

@@ -7,26 +7,39 @@ from functools import cached_property
 
 import numpy as np
 
-from fltest._base.arrays import Weights, flatten
-from fltest.audit.expectation import NOISE_DEVIATION, NOISE_MEAN, Expectation, Gap, noise_gaps, residual, tensor_gap
-from fltest.audit.variants import variants
+from fltest._base.arrays import Weights, conform, flatten
+from fltest._base.rounds import Round
+from fltest.audit.gaps import NOISE_DEVIATION, NOISE_MEAN, Gap, noise_gaps, residual, tensor_gap
 from fltest.audit.weighting import Fit, explain_shares, fit_shares
 from fltest.records.findings import Finding
 from fltest.strategies import Strategy
-from fltest.strategies.base import Round
+from fltest.strategies._bounds import Expectation
+from fltest.strategies._definition import Mistake
 
 Explanations = Iterator[tuple[str, str]]  # a cause and a sentence
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mismatch:
-    number: int
+    """A round whose result is not what its strategy expects."""
+
     strategy: Strategy
     round: Round
-    batch_size: int
-    found: Weights
     expected: Expectation
     failing: list[Gap]  # worst first
+
+    @property
+    def found(self) -> Weights:
+        return self.round.result
+
+    def mistakes(self) -> Iterator[Mistake]:
+        """The strategy's own likely mistakes, and then what any transport may do."""
+        round = self.round
+        yield from self.strategy.mistakes(round, self.expected)
+        if not self.strategy.has_state:
+            replies = [replace(reply, arrays=_through_float16(reply.arrays)) for reply in round.replies]
+            value, _ = self.strategy.aggregate(replace(round, replies=replies), None, np.random.default_rng(0))
+            yield Mistake("float16_up", "the clients' models were rounded to float16 before aggregation", value)
 
     @property
     def names(self) -> list[str]:
@@ -34,7 +47,7 @@ class Mismatch:
 
     @cached_property
     def fit(self) -> Fit | None:
-        return None if self.expected.shares is None else fit_shares(self.found, self.expected, self.round)
+        return None if self.expected.shares is None else fit_shares(self.round, self.expected)
 
     def matches(self, name: str, value: np.ndarray, bound: np.ndarray | None = None) -> bool:
         found = self.found[name]
@@ -42,16 +55,21 @@ class Mismatch:
         return found.shape == np.shape(value) and tensor_gap(name, found, value, bound, whole=False).ratio <= 2
 
 
+def _through_float16(weights: Weights) -> Weights:
+    return conform({name: array.astype(np.float16) for name, array in weights.items()}, weights)
+
+
 def diagnose(case: Mismatch) -> Finding:
-    explainers = (_noise, _untouched, _swapped, _variant, _buffers, _rounded, _clip_norm, _weights, _scaled)
+    """The first explanation that fits, with the numbers of the worst tensor."""
+    explainers = (_noise, _untouched, _swapped, _mistake, _buffers, _rounded, _clip_norm, _weights, _scaled)
     explanations = (explanation for explain in explainers for explanation in explain(case))
     unexplained = f"{len(case.failing)} of {len(case.found)} tensors are off, and no known explanation fits"
     cause, message = next(explanations, ("unexplained", unexplained))
     # A counter that is off dwarfs every other gap, and is seldom what the explanation is about.
-    buffers = set(case.found) - set(case.round.trainable)
+    buffers = set(case.found) - set(case.round.layout.trainable)
     worst = next((gap for gap in case.failing if gap.tensor not in buffers), case.failing[0])
     finding = Finding(
-        round=case.number,
+        round=case.round.number,
         stage="aggregation",
         cause=cause,
         message=message,
@@ -64,6 +82,7 @@ def diagnose(case: Mismatch) -> Finding:
         and case.expected.shares is not None
         and not np.allclose(case.fit.shares, case.expected.shares, atol=1e-5)
     ):
+        finding.clients = [reply.client for reply in case.round.replies]
         finding.expected_weights = case.expected.shares.tolist()
         finding.found_weights = (np.round(case.fit.shares, 6) + 0.0).tolist()
     return finding
@@ -76,14 +95,14 @@ def _listed(names: list[str]) -> str:
 def _noise(case: Mismatch) -> Explanations:
     if NOISE_DEVIATION not in case.names and NOISE_MEAN not in case.names:
         return
-    floats = case.round.floats
+    floats = case.round.layout.floats
     rest = residual(case.found, case.expected, floats)
     # The right noise around a wrong mean also leaves too large a residual.
-    for variant in variants(case.strategy, case.round, case.expected, case.found, case.number):
-        other = replace(case.expected, value=variant.value)
+    for mistake in case.mistakes():
+        other = replace(case.expected, value=mistake.value)
         is_closer = np.linalg.norm(residual(case.found, other, floats)) < np.linalg.norm(rest)
         if is_closer and all(gap.ratio <= 1 for gap in noise_gaps(case.found, other, floats)):
-            yield variant.cause, variant.message
+            yield mistake.cause, mistake.message
     numbers = f"a residual of mean {rest.mean():.2g} and deviation {math.sqrt(np.mean(rest**2)):.4g}"
     defined = f"the defined noise has 0 and {case.expected.noise:.4g}"
     yield "wrong_noise", f"beyond the clipped mean lies {numbers}; {defined}"
@@ -91,18 +110,18 @@ def _noise(case: Mismatch) -> Explanations:
 
 def _untouched(case: Mismatch) -> Explanations:
     names, round = case.names, case.round
-    if all(name not in round.floats and not case.found[name].any() for name in names):
+    if all(name not in round.layout.floats and not case.found[name].any() for name in names):
         yield "integer_buffer_zeroed", f"an integer buffer came back as zero: {_listed(names)}"
     if _equal(case.found, round.model, names):
         if _equal(case.found, round.model, list(case.found)):
             yield "model_unchanged", "the global model was not updated"
-        elif not set(names) & set(round.trainable):
+        elif not set(names) & set(round.layout.trainable):
             yield "buffers_left_out", f"buffers were left out of the aggregation: {_listed(names)}"
         yield "tensor_not_aggregated", f"not aggregated, and left as it was: {_listed(names)}"
-    for client, reply in enumerate(round.replies):
+    for reply in round.replies:
         # A whole model from one client is a matter of weights or of selection, which come later.
-        if _equal(case.found, reply, names) and not _equal(case.found, reply, list(case.found)):
-            yield "tensor_not_aggregated", f"not aggregated, and taken from client {client}: {_listed(names)}"
+        if _equal(case.found, reply.arrays, names) and not _equal(case.found, reply.arrays, list(case.found)):
+            yield "tensor_not_aggregated", f"not aggregated, and taken from client {reply.client}: {_listed(names)}"
 
 
 def _equal(first: Weights, second: Weights, names: list[str]) -> bool:
@@ -117,18 +136,18 @@ def _swapped(case: Mismatch) -> Explanations:
             yield "tensors_swapped", f"{first} and {second} were swapped"
 
 
-def _variant(case: Mismatch) -> Explanations:
-    stepped = [name for name in case.round.trainable if name in case.round.floats]
+def _mistake(case: Mismatch) -> Explanations:
+    stepped = [name for name in case.round.layout.trainable if name in case.round.layout.floats]
     if set(stepped) & set(case.names):
-        for variant in variants(case.strategy, case.round, case.expected, case.found, case.number):
-            bound = variant.bound or case.expected.bound
-            if all(case.matches(name, variant.value[name], bound[name]) for name in stepped):
-                yield variant.cause, variant.message
+        for mistake in case.mistakes():
+            bound = mistake.bound or case.expected.bound
+            if all(case.matches(name, mistake.value[name], bound[name]) for name in stepped):
+                yield mistake.cause, mistake.message
 
 
 def _buffers(case: Mismatch) -> Explanations:
-    if not set(case.names) & set(case.round.trainable):
-        kind = "buffers" if set(case.names) & set(case.round.floats) else "integer buffers"
+    if not set(case.names) & set(case.round.layout.trainable):
+        kind = "buffers" if set(case.names) & set(case.round.layout.floats) else "integer buffers"
         yield ("buffers_differ", f"the parameters follow the definition and {kind} do not: {_listed(case.names)}")
 
 
@@ -156,15 +175,15 @@ def _clip_norm(case: Mismatch) -> Explanations:
 
 
 def _weights(case: Mismatch) -> Explanations:
-    if case.fit and case.expected.shares is not None and "clip_norm" not in case.expected.facts:
-        counts = np.array(case.round.counts)
-        if explanation := explain_shares(case.fit, case.expected.shares, counts, case.batch_size):
-            yield explanation
+    if not case.fit or case.expected.shares is None or case.strategy.clips:
+        return
+    if explanation := explain_shares(case.fit, case.expected.shares, case.round):
+        yield explanation
 
 
 def _scaled(case: Mismatch) -> Explanations:
     before, found, value = (
-        flatten(weights, case.round.trainable) for weights in (case.round.model, case.found, case.expected.value)
+        flatten(weights, case.round.layout.trainable) for weights in (case.round.model, case.found, case.expected.value)
     )
     wanted, taken = value - before, found - before
     factor = float(wanted @ taken / (wanted @ wanted)) if wanted.any() else 1.0

@@ -1,12 +1,13 @@
 """The client weights that a framework really used, fitted from its result, and what they mean."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from fltest._base.arrays import Weights, flatten
-from fltest.audit.expectation import Expectation
-from fltest.strategies.base import Round
+from fltest._base.arrays import flatten
+from fltest._base.rounds import Round
+from fltest.strategies._bounds import Expectation
 
 MAX_ELEMENTS = 50_000
 
@@ -19,12 +20,14 @@ class Fit:
     leftover: float
 
 
-def fit_shares(found: Weights, expected: Expectation, round: Round) -> Fit | None:
+def fit_shares(round: Round, expected: Expectation) -> Fit | None:
     """None unless some weighting reproduces the result to rounding, and only one does."""
-    names = [name for name in round.trainable if name in round.floats] or round.floats
+    names = [name for name in round.layout.trainable if name in round.layout.floats] or round.layout.floats
     stride = sum(round.model[name].size for name in names) // MAX_ELEMENTS + 1
-    before, after, bound = (flatten(weights, names)[::stride] for weights in (round.model, found, expected.bound))
-    updates = [flatten(reply, names)[::stride] - before for reply in round.replies]
+    before, after, bound = (
+        flatten(weights, names)[::stride] for weights in (round.model, round.result, expected.bound)
+    )
+    updates = [flatten(reply.arrays, names)[::stride] - before for reply in round.replies]
     basis = np.stack([*updates, before], axis=1)
     solution, _, rank, _ = np.linalg.lstsq(basis, after - before)
     misfit = np.abs(basis @ solution - (after - before))
@@ -34,13 +37,14 @@ def fit_shares(found: Weights, expected: Expectation, round: Round) -> Fit | Non
     return Fit(solution[:-1], float(1 + solution[-1] - solution[:-1].sum()))
 
 
-def _clients(places: np.ndarray) -> str:
-    return ("client " if len(places) == 1 else "clients ") + ", ".join(map(str, places))
+def _clients(round: Round, chosen: np.ndarray) -> str:
+    names = [str(reply.client) for reply in itertools.compress(round.replies, chosen)]
+    return ("client " if len(names) == 1 else "clients ") + ", ".join(names)
 
 
-def explain_shares(fit: Fit, expected: np.ndarray, counts: np.ndarray, batch_size: int) -> tuple[str, str] | None:
+def explain_shares(fit: Fit, expected: np.ndarray, round: Round) -> tuple[str, str] | None:
     """A cause and a sentence; None if the fitted weights are the expected ones."""
-    found = fit.shares
+    found, counts = fit.shares, round.weights
     close = 1e-3 / len(found)
 
     def proportional_to(weights: np.ndarray) -> bool:
@@ -57,19 +61,20 @@ def explain_shares(fit: Fit, expected: np.ndarray, counts: np.ndarray, batch_siz
         return "weights_not_normalised", f"the weights sum to {found.sum():.3g}, not 1"
     used, wanted = np.abs(found) > close, expected > 0
     if not wanted.all() and not np.array_equal(used, wanted):
-        chosen, right = _clients(np.flatnonzero(used)), _clients(np.flatnonzero(wanted))
+        chosen, right = _clients(round, used), _clients(round, wanted)
         return "wrong_selection", f"it chose {chosen}; the definition chooses {right}"
     if proportional_to(wanted.astype(float)):
         return "unweighted", "all clients were weighted equally"
     if proportional_to(expected * used):
-        return "client_dropped", f"the aggregate leaves out {_clients(np.flatnonzero(wanted & ~used))}"
+        return "client_dropped", f"the aggregate leaves out {_clients(round, wanted & ~used)}"
     if proportional_to(counts * wanted):
         return ("weighted_by_examples", "the chosen clients were weighted by examples; the definition is a plain mean")
-    if any(proportional_to(whole(counts / batch_size) * wanted) for whole in (np.ceil, np.floor)):
+    batch_sizes = {float(delivery.told["batch_size"]) for delivery in round.deliveries if "batch_size" in delivery.told}
+    if any(proportional_to(whole(counts / size) * wanted) for size in batch_sizes for whole in (np.ceil, np.floor)):
         return "weighted_by_steps", "clients were weighted by steps and not by examples"
-    for client in range(len(found)):
-        if proportional_to(expected * (1 + (np.arange(len(found)) == client))):
-            return "client_counted_twice", f"client {client} was counted twice"
+    for place, reply in enumerate(round.replies):
+        if proportional_to(expected * (1 + (np.arange(len(found)) == place))):
+            return "client_counted_twice", f"client {reply.client} was counted twice"
     if np.allclose(np.sort(found), np.sort(expected), rtol=0, atol=close):
         return "counts_mispaired", "the example counts were paired with the wrong clients"
     return "other_weights", "the clients were given other weights, which follow no known pattern"

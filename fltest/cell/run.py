@@ -14,13 +14,13 @@ from fltest._base import usercode
 from fltest._base.errors import INTERRUPTED, plain_message
 from fltest._base.files import write_atomically
 from fltest.audit.attendance import missing_round
-from fltest.audit.evidence import Evidence
 from fltest.cell.environment import installed_versions, versions_used
 from fltest.cell.sandbox import enter_sandbox, make_scratch
 from fltest.cell.supervisor import Interrupted, supervise
 from fltest.config.backends import BACKENDS
 from fltest.config.job import Job
 from fltest.config.spec import effective_settings
+from fltest.federation.status import CellStatus
 from fltest.records.cells import (
     ARRAYS_FOLDER,
     FAILURE_FILE,
@@ -29,8 +29,10 @@ from fltest.records.cells import (
     METRICS_FILE,
     RECONSTRUCTION_FILE,
     SPEC_FILE,
+    TRACE_FOLDER,
     CellRecord,
 )
+from fltest.trace.format import round_folder
 
 FAILED = 1
 OS_ERROR_BASE = 200  # plus errno: on a full disk, the exit status is the only way left to say why
@@ -70,17 +72,21 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     start = time.perf_counter()
     job = Job.model_validate_json((folder / SPEC_FILE).read_bytes())
     (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
-    spec, evidence = job.spec, Evidence(scratch)
-    error = supervise(lambda: _work(scratch, evidence), evidence, spec.timeout, lifeline)
+    (scratch / KEPT_FOLDER).mkdir()
+    spec, status = job.spec, CellStatus(scratch)
+    error = supervise(lambda: _work(scratch, status), status, spec.timeout, lifeline)
+    went_on = round_folder(scratch / TRACE_FOLDER, spec.num_rounds + 1).exists()
+    if job.keep_trace and (scratch / TRACE_FOLDER).exists():
+        shutil.move(scratch / TRACE_FOLDER, scratch / KEPT_FOLDER / TRACE_FOLDER)
     if error and shutil.disk_usage(scratch).free < 2**20:  # then the cause could not be written either
         error = f"No space left on device in {scratch.parent}; free some, or set TMPDIR ({error})"
-    history, audit = evidence.history(), evidence.audit() if job.audit else None
+    history, audit = status.history(), status.audit() if job.audit else None
     if error is None and len(history) < spec.num_rounds:
         finding = missing_round(len(history) + 1, spec.num_rounds)
         error = f"round {finding.round}: {finding.message}"
         if audit:
             audit.finding = audit.finding or finding
-    elif error is None and (len(history) > spec.num_rounds or evidence.receipts()):
+    elif error is None and (len(history) > spec.num_rounds or went_on):
         error = f"training went on after the last of {spec.num_rounds} rounds"
     return CellRecord(
         run_id=spec.run_id,
@@ -97,32 +103,34 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     )
 
 
-def _work(scratch: Path, evidence: Evidence) -> None:
+def _work(scratch: Path, status: CellStatus) -> None:
     try:
         enter_sandbox(scratch)
-        from fltest.frameworks.federation import open_federation  # torch, unless the process is warm
+        from fltest.federation.facade import open_federation  # torch, unless the process is warm
+        from fltest.federation.server import start_trace
 
         federation = open_federation(str(scratch))
         spec = federation.spec
-        with federation._recording_errors():
-            federation.initial_weights()  # bad data or a bad model fails here, before a simulator starts
+        with federation._cell.recording_errors():
+            start_trace(federation._cell)  # bad data or a bad model fails here, before a simulator starts
             if spec.framework in BACKENDS:
                 importlib.import_module(BACKENDS[spec.framework].module).run(federation)
             else:
                 usercode.load(spec.framework, spec.base_dir)(federation)
     except BaseException as error:
-        if evidence.error() is None:
+        if status.error() is None:
             traceback.print_exc()
-            evidence.add_error(usercode.describe(error, []))
+            status.add_error(usercode.describe(error, []))
 
 
 def _store(record: CellRecord, scratch: Path, folder: Path) -> None:
     """The record goes last: once it is there, the cell is whole."""
-    shutil.rmtree(folder / ARRAYS_FOLDER, ignore_errors=True)
+    for name in (ARRAYS_FOLDER, TRACE_FOLDER):
+        shutil.rmtree(folder / name, ignore_errors=True)
     for name in (METRICS_FILE, FAILURE_FILE, RECONSTRUCTION_FILE):
         (folder / name).unlink(missing_ok=True)
-    if (scratch / KEPT_FOLDER).exists():
-        shutil.copytree(scratch / KEPT_FOLDER, folder, dirs_exist_ok=True)
+    for kept in (scratch / KEPT_FOLDER).iterdir():
+        shutil.move(kept, folder)
     name = METRICS_FILE if record.status == "success" else FAILURE_FILE
     write_atomically(folder / name, record.model_dump_json(indent=1))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from fltest.audit.evidence import Evidence
+from fltest.federation.status import CellStatus
 
 POLL_SECONDS = 0.25
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -27,7 +27,7 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def supervise(work: Callable[[], None], evidence: Evidence, timeout: float, lifeline: Any) -> str | None:
+def supervise(work: Callable[[], None], status: CellStatus, timeout: float, lifeline: Any) -> str | None:
     """Why the work failed, or None. `lifeline` becomes readable when the cell is no longer wanted."""
     # Simulators start processes in sessions of their own; as a subreaper we inherit their orphans.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -45,47 +45,47 @@ def supervise(work: Callable[[], None], evidence: Evidence, timeout: float, life
             ready = wait([ended] if lifeline is None else [ended, lifeline], POLL_SECONDS)
             if stop_signals or lifeline in ready:
                 raise Interrupted
-            done, status = os.waitpid(worker, 0 if ended in ready else os.WNOHANG)
-            if reason := _dead_client(evidence) or evidence.error():
-                return reason + (f" ({_ending(status)})" if done and status else "")
+            done, code = os.waitpid(worker, 0 if ended in ready else os.WNOHANG)
+            if reason := _dead_client(status) or status.error():
+                return reason + (f" ({_ending(code)})" if done and code else "")
             if done:
-                return f"the cell's process died ({_ending(status)})" if status else None
+                return f"the cell's process died ({_ending(code)})" if code else None
             if time.monotonic() > deadline:
-                stuck = [f"; client {client} hung in round {round}" for _, client, round in evidence.busy_clients()]
+                stuck = [f"; client {client} hung in round {round}" for _, client, round in status.busy_clients()]
                 return f"timed out after {timeout:g} s{''.join(stuck[:3])} (see the `timeout` key)"
     finally:
         _end_descendants(worker)
 
 
 def _work_and_exit(work: Callable[[], None]) -> None:
-    status = 1
+    code = 1
     try:
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         work()
-        status = 0
+        code = 0
     finally:
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
             sys.stderr.flush()
-        os._exit(status)
+        os._exit(code)
 
 
-def _ending(status: int) -> str:
-    code = os.waitstatus_to_exitcode(status)
+def _ending(wait_status: int) -> str:
+    code = os.waitstatus_to_exitcode(wait_status)
     if code >= 0:
         return f"exit code {code}"
     return signal.Signals(-code).name + (", as when memory runs out" if -code == signal.SIGKILL else "")
 
 
-def _dead_client(evidence: Evidence) -> str | None:
-    for marker in evidence.busy_clients():
+def _dead_client(status: CellStatus) -> str | None:
+    for marker in status.busy_clients():
         process, client, round = marker
         try:
             alive = psutil.Process(process).status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             alive = False
-        if not alive and marker in evidence.busy_clients():
+        if not alive and marker in status.busy_clients():
             return f"client {client} died in round {round}"
     return None
 

@@ -13,12 +13,13 @@ from fltest.defenses import DEFENSES
 from fltest.records.cells import CellRecord
 from fltest.records.findings import Audit, Finding
 from fltest.strategies import STRATEGIES
+from fltest.trace.format import Header, ReplyEntry
 
 gc.disable()  # imports make no garbage worth the search
 for module in ("numpy.random", "fltest.cell.run", "fltest.frameworks.reference", *os.environ.get(PRELOAD, "").split()):
     with contextlib.suppress(Exception):  # the cell that needs it imports it again, and reports the error
         importlib.import_module(module)
-for record in (Job, CellRecord, Audit, Finding):
+for record in (Job, CellRecord, Audit, Finding, Header, ReplyEntry):
     record.model_rebuild()
 for params in {**STRATEGIES, **ATTACKS, **DEFENSES}.values():
     params.model_rebuild()

@@ -85,7 +85,8 @@ class StrategyChoice(Choice):
     catalog = STRATEGIES
     name: Annotated[str, OneOf("strategy", STRATEGIES)]
 
-    def formula(self) -> Strategy:
+    def definition(self) -> Strategy:
+        """The algorithm that the name stands for, with these parameters."""
         return STRATEGIES[self.name](**self.params)
 
 

@@ -12,3 +12,9 @@ class Job(Record):
     data_dir: str
     audit: bool
     repeat: bool = False
+    keep_trace: bool = False
+
+    @property
+    def records_arrays(self) -> bool:
+        """Without a reader for them, the trace holds only who trained."""
+        return self.audit or self.keep_trace

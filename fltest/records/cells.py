@@ -13,6 +13,7 @@ METRICS_FILE = "metrics.json"
 FAILURE_FILE = "failure.json"
 LOG_FILE = "cell.log"
 KEPT_FOLDER = "kept"  # in the scratch folder; what is in it ends up beside the record
+TRACE_FOLDER = "trace"
 ARRAYS_FOLDER = "failing_round"
 RECONSTRUCTION_FILE = "reconstruction.png"
 

@@ -15,6 +15,7 @@ class Finding(Record):
     tensor: str | None = None
     error: float | None = None
     bound: float | None = None
+    clients: list[int | str] | None = None  # whose the weights are
     expected_weights: list[float] | None = None
     found_weights: list[float] | None = None
 

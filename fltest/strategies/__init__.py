@@ -1,24 +1,18 @@
-"""Each aggregation rule as a float64 formula, written from its definition. NumPy only."""
+"""One definition in each file, named after it: its client half, its formula, its bound and its likely mistakes."""
 
-from fltest.strategies.averaging import FedAvg, FedProx
-from fltest.strategies.base import Strategy
-from fltest.strategies.clipping import AdaptiveClipping, FixedClipping
-from fltest.strategies.coordinatewise import Median, TrimmedMean
-from fltest.strategies.krum import Bulyan, Krum, MultiKrum
-from fltest.strategies.optimizers import FedAdagrad, FedAdam, FedAvgM, FedYogi
+import importlib
+import pkgutil
+
+from fltest.strategies._definition import Strategy
+
+
+def _defined_in(name: str) -> type[Strategy]:
+    module = importlib.import_module(f"{__name__}.{name}")
+    classes = (value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Strategy))
+    (definition,) = (value for value in classes if value.__module__ == module.__name__)
+    return definition
+
 
 STRATEGIES: dict[str, type[Strategy]] = {
-    "fedavg": FedAvg,
-    "fedprox": FedProx,
-    "fedavgm": FedAvgM,
-    "fedadagrad": FedAdagrad,
-    "fedadam": FedAdam,
-    "fedyogi": FedYogi,
-    "median": Median,
-    "trimmed_mean": TrimmedMean,
-    "krum": Krum,
-    "multi_krum": MultiKrum,
-    "bulyan": Bulyan,
-    "fixed_clipping": FixedClipping,
-    "adaptive_clipping": AdaptiveClipping,
+    module.name: _defined_in(module.name) for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"
 }

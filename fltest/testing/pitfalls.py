@@ -14,7 +14,6 @@ from fltest.records.reports import Pitfall
 NAIVE_ATTACKS = {"gaussian", "label_flip", "sign_flip"}
 PRIVACY_ATTACKS = {"dlg", "membership_inference"}
 STRONG_ATTACKS = {"backdoor", "model_replacement"}
-ROBUST_STRATEGIES = {"median", "trimmed_mean", "krum", "multi_krum", "bulyan"}
 MNIST_LIKE = {"mnist", "fashion_mnist", "fashion_mnist_mini"}
 
 
@@ -85,9 +84,9 @@ def _threats(specs: Sequence[RunSpec]) -> Iterator[_Found]:
     blunting = [
         spec
         for spec in attacked
-        if spec.strategy.name.endswith("_clipping") or any(defense.built_in() for defense in spec.defenses)
+        if spec.strategy.definition().clips or any(defense.built_in() for defense in spec.defenses)
     ]
-    if blunting and not any(spec.strategy.name in ROBUST_STRATEGIES for spec in attacked):
+    if blunting and not any(spec.strategy.definition().is_robust for spec in attacked):
         message = "only clipping or noise faces a strong attack; they blunt it, and a robust rule can reject it"
         yield _Found("P6_user_expertise", "medium", message, "strategy", _adding("median"), as_list=True)
 

@@ -44,7 +44,7 @@ def test_the_documented_program_runs_without_torch(tmp_path):
     )
     program = """
 import sys
-from fltest.config.loading import load_config, FUZZABLE_KNOBS
+from fltest.core.config import load_config, FUZZABLE_KNOBS
 from fltest.core.orchestrator import expand_run_specs
 import fltest.commands.inspect, fltest.pipeline.judge, fltest.reporting.page
 specs = expand_run_specs(load_config("my_conf.yaml"))

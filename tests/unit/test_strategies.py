@@ -1,23 +1,22 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fltest.audit.expectation import gaps
-from fltest.audit.oracles import expectations
+from fltest._base.rounds import Layout, Reply, Round
+from fltest.audit.gaps import gaps
 from fltest.strategies import STRATEGIES
-from fltest.strategies.base import Round
 
 RNG = np.random.default_rng(0)
 
 
 def round_of(x, replies, counts=None):
     models = [{"w": np.atleast_1d(np.asarray(value, np.float32))} for value in (x, *replies)]
-    return Round(
-        model=models[0], replies=models[1:], counts=counts or [1] * len(replies), floats=["w"], trainable=["w"]
-    )
+    replies = [Reply(client, model, counts[client] if counts else 1) for client, model in enumerate(models[1:])]
+    return Round(number=1, model=models[0], layout=Layout({"w": "float32"}, ["w"]), replies=replies)
 
 
 def once(name, replies, counts=None, x=0, **params):
@@ -51,7 +50,9 @@ def test_server_optimizers():
 
 def test_server_optimizers_average_buffers():
     model, reply = ({"w": np.float32([value]), "mean": np.float32([value])} for value in (0, 1))
-    round = Round(model=model, replies=[reply], counts=[1], floats=["w", "mean"], trainable=["w"])
+    round = Round(
+        number=1, model=model, layout=Layout(dict.fromkeys(model, "float32"), ["w"]), replies=[Reply(0, reply, 1)]
+    )
     assert STRATEGIES["fedavgm"](eta=5).aggregate(round, None, RNG)[0] == {"w": 5, "mean": 1}
 
 
@@ -84,7 +85,7 @@ def test_client_order_does_not_matter_and_inputs_stay(name, seed, size):
     x, replies, counts = rng.normal(size=6), rng.normal(size=(size, 6)), rng.integers(1, 50, size)
     order = rng.permutation(size)
     round = round_of(x, replies, counts.tolist())
-    for model in (round.model, *round.replies):
+    for model in (round.model, *(reply.arrays for reply in round.replies)):
         model["w"].flags.writeable = False
     result = STRATEGIES[name]().aggregate(round, None, RNG)[0]["w"]
     assert result.dtype == np.float64
@@ -114,8 +115,9 @@ def test_the_bound_holds_over_sixty_rounds_of_rounding_and_stays_tight(name, par
         round, x = round_of(x, replies, counts), model["w"].astype(np.float32)
 
         def closest(result, round=round, state=audit_state):
-            allowed = expectations(strategy, round, state, {"w": result})
-            return min(((gaps({"w": result}, one, round)[0].ratio, one) for one in allowed), key=lambda pair: pair[0])
+            round = replace(round, result={"w": result})
+            allowed = strategy.expectations(round, state)
+            return min(((gaps(round, one)[0].ratio, one) for one in allowed), key=lambda pair: pair[0])
 
         ratio, expected = closest(x)
         assert ratio <= 1
@@ -125,5 +127,5 @@ def test_the_bound_holds_over_sixty_rounds_of_rounding_and_stays_tight(name, par
 
 def test_a_tie_may_go_either_way_and_no_further():
     round = round_of(0, [0, 1, 50, 200])  # 0 and 1 are each other's one neighbour
-    allowed = [one.value["w"].item() for one in expectations(STRATEGIES["krum"](), round, None, round.model)]
+    allowed = [one.value["w"].item() for one in STRATEGIES["krum"]().expectations(round, None)]
     assert sorted(allowed) == [0, 1]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fltest._base.seeds import derive_seed
-from fltest.frameworks.federation import Federation
+from fltest.federation.facade import Federation
 
 RAY_ATTEMPTS = 3
 

@@ -10,10 +10,9 @@ from flwr.server import strategy as strategies
 from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
 from fltest.config.spec import aggregation_source
-from fltest.frameworks.federation import Federation, open_federation
+from fltest.federation.facade import Federation, open_federation
 from fltest.frameworks.flower.catalog import build_strategy
 from fltest.frameworks.flower.launch import launch
-from fltest.frameworks.formula import FormulaAggregator
 
 
 def run(federation: Federation) -> None:
@@ -23,7 +22,7 @@ def run(federation: Federation) -> None:
         return _Client(scratch, int(context.node_config["partition-id"]), context.node_id).to_client()
 
     def server_fn(context: Context) -> ServerAppComponents:
-        with federation._recording_errors():
+        with federation._cell.recording_errors():
             config = ServerConfig(num_rounds=federation.spec.num_rounds)
             return ServerAppComponents(strategy=_strategy(federation), config=config)
 
@@ -32,7 +31,7 @@ def run(federation: Federation) -> None:
 
 def _named(federation: Federation, arrays: NDArrays) -> Weights:
     """This API sends a bare list, in the order of the model's tensors. A wrong length shows in the audit."""
-    names = list(federation._learner.initial)
+    names = list(federation._cell.task.initial)
     names += [f"array {place}" for place in range(len(names), len(arrays))]
     return dict(zip(names, arrays, strict=False))
 
@@ -69,7 +68,7 @@ def _strategy(federation: Federation) -> Any:
     aggregate = strategy.aggregate_fit
 
     def checked(server_round: int, results: list[Any], failures: list[Any]) -> Any:
-        with federation._recording_errors():
+        with federation._cell.recording_errors():
             if failures:  # Flower would aggregate the rest
                 raise FLTestError(f"a client failed in round {server_round}: {failures[0]}")
             if spec.reply_order == "client":
@@ -88,11 +87,10 @@ class _Supplied(strategies.FedAvg):
     def __init__(self, federation: Federation, **options: Any) -> None:
         super().__init__(**options)
         self._federation = federation
-        self._formula = FormulaAggregator(federation)
 
     def aggregate_fit(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
         pairs = [
             (_named(self._federation, parameters_to_ndarrays(result.parameters)), result.num_examples)
             for _, result in results
         ]
-        return ndarrays_to_parameters(list(self._formula.aggregate(pairs).values())), {}
+        return ndarrays_to_parameters(list(self._federation.aggregate(pairs).values())), {}

@@ -8,10 +8,9 @@ import numpy as np
 from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
 from fltest.config.spec import aggregation_source
-from fltest.frameworks.federation import Federation, open_federation
+from fltest.federation.facade import Federation, open_federation
 from fltest.frameworks.flower.catalog import build_strategy
 from fltest.frameworks.flower.launch import launch
-from fltest.frameworks.formula import FormulaAggregator
 
 try:
     from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
@@ -67,7 +66,7 @@ def _server_app(federation: Federation) -> ServerApp:
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        with federation._recording_errors():
+        with federation._cell.recording_errors():
             _strategy(federation).start(
                 grid=grid,
                 initial_arrays=to_record(federation.initial_weights()),
@@ -85,7 +84,7 @@ def _strategy(federation: Federation) -> Any:
     # Without the minimums, sampling races with the nodes' registration.
     options = {"fraction_evaluate": 0.0, "min_train_nodes": spec.num_clients, "min_available_nodes": spec.num_clients}
     if aggregation_source(spec) == "supplied":
-        strategy: Any = _Supplied(FormulaAggregator(federation), **options)
+        strategy: Any = _Supplied(federation, **options)
     else:
         strategy = build_strategy(strategies, spec, options, legacy=False)
     aggregate = strategy.aggregate_train
@@ -104,11 +103,11 @@ def _strategy(federation: Federation) -> Any:
 
 
 class _Supplied(strategies.FedAvg):
-    def __init__(self, formula: FormulaAggregator, **options: Any) -> None:
+    def __init__(self, federation: Federation, **options: Any) -> None:
         super().__init__(**options)
-        self._formula = formula
+        self._federation = federation
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, None]:
         contents: list[Any] = [reply.content for reply in replies]
         pairs = [(to_weights(content["arrays"]), content["metrics"]["num-examples"]) for content in contents]
-        return to_record(self._formula.aggregate(pairs)), None
+        return to_record(self._federation.aggregate(pairs)), None

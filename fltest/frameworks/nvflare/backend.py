@@ -1,6 +1,6 @@
 """The `nvflare` backend."""
 
-from fltest.frameworks.federation import Federation
+from fltest.federation.facade import Federation
 
 
 def run(federation: Federation) -> None:

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 from fltest._base.errors import FLTestError
-from fltest.frameworks.federation import Federation
+from fltest.federation.facade import Federation
 from fltest.frameworks.nvflare.private import client_api_parts
 from fltest.frameworks.nvflare.server import (
     AveragingController,

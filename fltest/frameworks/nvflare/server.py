@@ -17,8 +17,7 @@ from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.workflows.fedavg import FedAvg
 
 from fltest.config.spec import RunSpec, aggregation_source
-from fltest.frameworks.federation import Federation, open_federation
-from fltest.frameworks.formula import FormulaAggregator
+from fltest.federation.facade import Federation, open_federation
 from fltest.frameworks.nvflare.site import SETTINGS_KEY, site_index
 from fltest.frameworks.support import build_implementation
 from fltest.tasks.models import build_model
@@ -50,7 +49,7 @@ class JobModel(torch.nn.Module):  # type: ignore[misc,unused-ignore]
         super().__init__()
         self.scratch = scratch
         federation = open_federation(scratch)
-        model = build_model(federation.spec, federation._data.input_shape)
+        model = build_model(federation.spec, federation._cell.task.input_shape)
         self._modules, self._parameters, self._buffers = model._modules, model._parameters, model._buffers
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
 
@@ -72,7 +71,7 @@ class RoundListener(FLComponent):
         elif event_type == AppEventType.AFTER_LEARNABLE_PERSIST:
             federation.on_round(fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)[ModelLearnableKey.WEIGHTS])
         elif event_type == EventType.FATAL_SYSTEM_ERROR:
-            federation._evidence.add_error(f"NVFlare stopped: {fl_ctx.get_prop(FLContextKey.EVENT_DATA)}")
+            federation._cell.status.add_error(f"NVFlare stopped: {fl_ctx.get_prop(FLContextKey.EVENT_DATA)}")
 
 
 class AveragingController(FedAvg):
@@ -90,7 +89,7 @@ class AveragingController(FedAvg):
 
     def run(self) -> None:
         federation = open_federation(self.scratch)
-        with federation._recording_errors():
+        with federation._cell.recording_errors():
             if federation.spec.implementation:
                 self.aggregator = build_implementation(federation.spec, ModelAggregator, {})
             elif aggregation_source(federation.spec) == "supplied":
@@ -107,7 +106,7 @@ class AveragingController(FedAvg):
         def hold(reply: FLModel) -> None:
             held.append(reply)
             if len(held) == batch:
-                with federation._recording_errors():
+                with federation._cell.recording_errors():
                     for waiting in sorted(held, key=lambda model: site_index(model.meta["client_name"])):
                         callback(waiting)
                 held.clear()
@@ -141,14 +140,14 @@ def fedopt_aggregator(spec: RunSpec) -> Any:
 class _Supplied(ModelAggregator):
     def __init__(self, federation: Federation) -> None:
         super().__init__()
-        self._formula = FormulaAggregator(federation)
+        self._federation = federation
         self._replies: list[Any] = []
 
     def accept_model(self, model: FLModel) -> None:
         self._replies.append((model.params, model.meta[FLMetaKey.NUM_STEPS_CURRENT_ROUND]))
 
     def aggregate_model(self) -> FLModel:
-        return FLModel(params=self._formula.aggregate(self._replies), params_type=ParamsType.FULL)
+        return FLModel(params=self._federation.aggregate(self._replies), params_type=ParamsType.FULL)
 
     def reset_stats(self) -> None:
         self._replies = []

@@ -11,7 +11,7 @@ from nvflare.job_config.api import FedJob
 from nvflare.job_config.script_runner import ScriptRunner
 
 from fltest._base.errors import FLTestError
-from fltest.frameworks.federation import Federation
+from fltest.federation.facade import Federation
 from fltest.frameworks.nvflare.private import job_of, simulator_runner
 from fltest.frameworks.nvflare.server import (
     POLL_SECONDS,

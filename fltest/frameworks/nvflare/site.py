@@ -7,7 +7,7 @@ from nvflare.apis.fl_constant import FLMetaKey
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from nvflare.app_common.app_constant import AlgorithmConstants
 
-from fltest.frameworks.federation import Federation
+from fltest.federation.facade import Federation
 
 SETTINGS_KEY = "fltest_settings"
 

@@ -4,7 +4,7 @@ import sys
 
 import nvflare.client as flare
 
-from fltest.frameworks.federation import open_federation
+from fltest.federation.facade import open_federation
 from fltest.frameworks.nvflare.site import serve_task
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 
 from fltest._base.arrays import Weights, is_float, map_floats
 from fltest._base.errors import FLTestError
-from fltest.frameworks.federation import Federation
+from fltest.federation.facade import Federation
 
 Replies = list[tuple[Weights, float]]
 

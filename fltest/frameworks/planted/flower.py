@@ -7,7 +7,7 @@ from flwr.app import MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Strategy, fedavg
 
-from fltest.frameworks.federation import Federation
+from fltest.federation.facade import Federation
 from fltest.frameworks.flower.modern import run, to_record, to_weights
 from fltest.frameworks.planted.faults import Planted, Replies, Task, as_backend
 

@@ -10,7 +10,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.workflows.fedavg import FedAvg
 
 from fltest._base.arrays import copied
-from fltest.frameworks.federation import Federation
+from fltest.federation.facade import Federation
 from fltest.frameworks.nvflare.backend import run
 from fltest.frameworks.nvflare.site import SETTINGS_KEY, site_index, site_name
 from fltest.frameworks.planted.faults import Planted, Replies, Task, as_backend

@@ -1,0 +1,60 @@
+"""The public face of a cell."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fltest._base.arrays import Weights, copied
+from fltest._base.rounds import Reply
+from fltest.config.spec import RunSpec
+from fltest.federation.client import Client
+from fltest.federation.context import CellContext
+from fltest.federation.formula import FormulaAggregator
+from fltest.federation.server import RoundCloser
+
+
+class Federation:
+    """What a backend gets: the spec, the initial weights, the clients, and a callback for each new model."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self._cell = CellContext(scratch)
+        self.spec: RunSpec = self._cell.job.spec
+
+    def initial_weights(self) -> Weights:
+        """A copy of the model to start from."""
+        return copied(self._cell.task.initial)
+
+    def settings(self) -> dict[str, Any]:
+        """What the backend has the framework deliver to each client."""
+        return self._cell.settings()
+
+    def client(self, index: int, node: object = None) -> Client:
+        """The client that trains on shard `index`. `node` is the framework's own name for it."""
+        return Client(self._cell, index, str(index if node is None else node))
+
+    def aggregate(self, replies: Iterable[tuple[Weights, float]]) -> Weights:
+        """FLTest's own formula for the spec's strategy, on one round's models and example counts."""
+        return self._formula.aggregate([Reply(place, *reply) for place, reply in enumerate(replies)])
+
+    def on_round(self, weights: Mapping[str, Any]) -> None:
+        """Call with each round's new global model, before the next round starts."""
+        number = self._cell.status.open_round()
+        with self._cell.lock, self._cell.recording_errors(f"round {number}"):
+            self._closer.close(number, copied(weights))
+
+    @functools.cached_property
+    def _formula(self) -> FormulaAggregator:
+        task = self._cell.task
+        return FormulaAggregator(self.spec.strategy.definition(), task.initial, task.layout, self.spec.seed)
+
+    @functools.cached_property
+    def _closer(self) -> RoundCloser:
+        return RoundCloser(self._cell)
+
+
+@functools.cache
+def open_federation(scratch: str) -> Federation:
+    """A simulator's other processes find the cell by its scratch folder."""
+    return Federation(Path(scratch))

@@ -1,0 +1,31 @@
+"""Our formula as an aggregator: the reference's, and what a framework without the algorithm is supplied."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fltest._base.arrays import Weights, conform, copied
+from fltest._base.rounds import Layout, Reply, Round
+from fltest._base.seeds import derive_rng
+from fltest.strategies import Strategy
+
+
+class FormulaAggregator:
+    """Carries the global model and the strategy's state from round to round."""
+
+    def __init__(self, strategy: Strategy, initial: Weights, layout: Layout, seed: int) -> None:
+        self._strategy, self._layout, self._seed = strategy, layout, seed
+        self._template = self._model = initial
+        self._state: Any = None
+        self._rounds = 0
+
+    def aggregate(self, replies: Sequence[Reply]) -> Weights:
+        """The next global model, in the model's own types."""
+        self._rounds += 1
+        round = Round(number=self._rounds, model=self._model, layout=self._layout, replies=replies)
+        rng = derive_rng(self._seed, "server noise", self._rounds)
+        with np.errstate(all="ignore"):
+            model, self._state = self._strategy.aggregate(round, self._state, rng)
+        self._model = conform(model, self._template)
+        return copied(self._model)

@@ -1,0 +1,70 @@
+"""What a cell's processes tell each other through files, where no framework can alter it."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fltest._base.files import write_atomically
+from fltest.records.cells import Metrics
+from fltest.records.findings import Audit
+
+
+class CellStatus:
+    """The busy clients, the finished rounds, the audit so far and the first error, in the scratch folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._busy, self._rounds = folder / "busy", folder / "rounds"
+        self._busy.mkdir(exist_ok=True)
+        self._rounds.mkdir(exist_ok=True)
+
+    @contextmanager
+    def training(self, client: int, round: int) -> Iterator[None]:
+        """Marks a client as busy, so that one that dies or hangs can be named."""
+        marker = self._busy / f"{os.getpid()}_{client}_{round}.busy"
+        marker.touch()
+        try:
+            yield
+        finally:
+            marker.unlink()
+
+    def busy_clients(self) -> list[tuple[int, ...]]:
+        """(process id, client, round) of each."""
+        return sorted(tuple(map(int, marker.stem.split("_"))) for marker in self._busy.glob("*.busy"))
+
+    def open_round(self) -> int:
+        """The round that is under way, whatever a framework tells its clients."""
+        return len(list(self._rounds.glob("*.json"))) + 1
+
+    def add_round(self, round: int, metrics: Metrics) -> None:
+        """Close a round."""
+        write_atomically(self._rounds / f"{round}.json", json.dumps(metrics))
+
+    def history(self) -> dict[int, Metrics]:
+        """The metrics of each finished round."""
+        rounds = {int(file.stem): json.loads(file.read_bytes()) for file in self._rounds.glob("*.json")}
+        return dict(sorted(rounds.items()))
+
+    def save_audit(self, audit: Audit) -> None:
+        """Store the audit so far, so that it outlasts a crash."""
+        write_atomically(self._folder / "audit.json", audit.model_dump_json())
+
+    def audit(self) -> Audit:
+        """The audit as it was last stored."""
+        file = self._folder / "audit.json"
+        return Audit.model_validate_json(file.read_bytes()) if file.exists() else Audit()
+
+    def add_error(self, message: str) -> None:
+        """The first error is the cause, and stays. A link is made whole or not at all."""
+        draft = self._folder / f"{uuid.uuid4().hex}.error"
+        draft.write_text(message, "utf-8", "replace")
+        with suppress(FileExistsError):
+            (self._folder / "error").hardlink_to(draft)
+
+    def error(self) -> str | None:
+        """The first error, if any."""
+        file = self._folder / "error"
+        return file.read_text("utf-8") if file.exists() else None

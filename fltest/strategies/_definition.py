@@ -1,0 +1,55 @@
+"""What every definition says."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fltest._base.arrays import Weights
+from fltest._base.hooks import Params, RunFacts
+from fltest._base.rounds import Round
+from fltest.strategies._bounds import Expectation
+
+
+class Mistake(NamedTuple):
+    """Another algorithm that may have run under a strategy's name, and what it would have given."""
+
+    cause: str
+    message: str
+    value: Weights
+    bound: Weights | None = None
+
+
+class Strategy(Params):
+    """An algorithm and its parameters. `told` and `send` are its client half, and the rest its server half."""
+
+    has_state: ClassVar[bool] = False
+    is_robust: ClassVar[bool] = False  # it can reject an attacker's reply
+    clips: ClassVar[bool] = False
+
+    def too_few(self, num_clients: int) -> str | None:
+        """Why the algorithm is not defined for so few clients, if it is not."""
+        return None
+
+    def clash(self, facts: RunFacts) -> str | None:
+        return self.too_few(facts.num_clients)
+
+    def told(self) -> dict[str, float]:
+        """The training settings that the server adds to the task's own."""
+        return {"proximal_mu": 0.0}
+
+    def send(self, trained: Weights, received: Weights, kept: Weights) -> tuple[Weights, Weights]:
+        """What a client sends, and what it keeps for its next round. At first it has kept nothing."""
+        return trained, kept
+
+    def aggregate(self, round: Round, state: Any, rng: "np.random.Generator") -> tuple[Weights, Any]:
+        """The next global model in float64, and the next state. The first state is None."""
+        raise NotImplementedError
+
+    def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
+        """Every result that the definition allows: more than one where a tie may go either way."""
+        raise NotImplementedError
+
+    def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
+        """The likely ways to get this algorithm wrong. The diagnosis tests each against the result."""
+        yield from ()

@@ -1,0 +1,79 @@
+"""What server optimizers share. They step parameters and average buffers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fltest._base.arrays import Weights
+from fltest._base.model import Decay, NonNegative, Positive
+from fltest._base.rounds import Round
+from fltest.strategies._bounds import EPSILON, TINY, Expectation, mean_bound
+from fltest.strategies._definition import Strategy
+
+
+class ServerOptimizer(Strategy):
+    """Treats the mean update as a gradient."""
+
+    has_state = True
+
+    def step(self, delta: np.ndarray, moments: Any) -> tuple[np.ndarray, Any]:
+        """One tensor's step and next moments. The first moments are None."""
+        raise NotImplementedError
+
+    def step_bound(self, delta: np.ndarray, slack: np.ndarray, moments: Any, errors: Any) -> tuple[np.ndarray, Any]:
+        """How far the step may be off when Δ may be off by `slack`, and the errors that the moments carry on."""
+        raise NotImplementedError
+
+    def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
+        model = round.mean(round.shares)
+        moments = {}
+        for name in round.layout.trainable:
+            step, moments[name] = self.step(model[name] - round.model[name], state and state[name])
+            model[name] = round.model[name] + step
+        return model, moments
+
+    def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
+        moments, errors = map(dict, state or ({}, {}))
+        value, bound = round.mean(round.shares), mean_bound(round, round.shares)
+        for name in round.layout.trainable:
+            before = round.model[name]
+            delta = value[name] - before
+            step, moments[name] = self.step(delta, moments.get(name))
+            spread, errors[name] = self.step_bound(delta, bound[name], moments[name], errors.get(name))
+            value[name], bound[name] = before + step, spread + 4 * EPSILON * (np.abs(before) + np.abs(step)) + TINY
+        yield Expectation(value=value, bound=bound, state=(moments, errors), facts={"moments": moments})
+
+
+class AdaptiveOptimizer(ServerOptimizer):
+    """The family of Reddi et al. 2021, which differ in their second moment."""
+
+    eta: Positive = 0.01
+    beta_1: Decay = 0.9
+    tau: Positive = 1e-3
+    initial_v: NonNegative = 0.0
+
+    def second_moment(self, v: np.ndarray, squared: np.ndarray) -> np.ndarray:
+        """The next v, from Δ²."""
+        raise NotImplementedError
+
+    def second_moment_range(self, v: list[Any], squared: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+        """The same for the ends of intervals."""
+        return self.second_moment(v[0], squared[0]), self.second_moment(v[1], squared[1])
+
+    def step(self, delta: np.ndarray, moments: Any) -> tuple[np.ndarray, Any]:
+        m, v = moments or (0.0, np.full_like(delta, self.initial_v))
+        m = self.beta_1 * m + (1 - self.beta_1) * delta
+        v = self.second_moment(v, delta**2)
+        return self.eta * m / (np.sqrt(v) + self.tau), (m, v)
+
+    def step_bound(self, delta: np.ndarray, slack: np.ndarray, moments: Any, errors: Any) -> tuple[np.ndarray, Any]:
+        """Carries an error for m and an interval for v from round to round, as the framework carries m and v."""
+        m, size, slack = np.abs(moments[0]), np.abs(delta), slack.astype(np.float64)
+        m_error, *v = errors or (0.0, self.initial_v, self.initial_v)
+        m_error = self.beta_1 * m_error + 2 * (1 - self.beta_1) * slack + 2 * EPSILON * m
+        low, high = self.second_moment_range(v, [np.maximum(size - slack, 0) ** 2, (size + slack) ** 2])
+        rounding = 3 * EPSILON * np.maximum(high, v[1]) + TINY
+        low, high = np.maximum(low - rounding, 0), high + rounding
+        most, least = 1 / (np.sqrt(low) + self.tau), 1 / (np.sqrt(high) + self.tau)
+        return self.eta * (m_error * most + m * (most - least)), (m_error, low, high)

@@ -1,0 +1,86 @@
+"""Bulyan (El Mhamdi et al. 2018)."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fltest._base.arrays import Weights
+from fltest._base.model import Natural
+from fltest._base.rounds import Round
+from fltest.strategies._bounds import Expectation, norm_tolerance, sum_bound
+from fltest.strategies._definition import Mistake, Strategy
+from fltest.strategies._distances import COUNTERS_IN_DISTANCE, MAX_TIES, by_content, krum_scores, squared_distances
+
+
+class Bulyan(Strategy):
+    """Krum picks n − 2f, one at a time; by coordinate, the mean of the n − 4f closest to their median."""
+
+    is_robust = True
+
+    num_byzantine: Natural = 1
+
+    def too_few(self, num_clients: int) -> str | None:
+        needed = 4 * self.num_byzantine + 3
+        if num_clients < needed:
+            return f"num_byzantine {self.num_byzantine} needs num_clients of {needed} or more"
+        return None
+
+    def _windows(self, picked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each run of n − 4f neighbouring values: its summed distance to the median, and its mean."""
+        values = np.sort(picked, axis=0)
+        gaps = np.abs(values - np.median(values, axis=0))
+        width = len(values) - 2 * self.num_byzantine
+        runs = [slice(start, start + width) for start in range(2 * self.num_byzantine + 1)]
+        return np.stack([gaps[r].sum(axis=0) for r in runs]), np.stack([values[r].mean(axis=0) for r in runs])
+
+    def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
+        distances = squared_distances(round, round.layout.floats)
+        left, picked = by_content(round), []
+        while len(left) > 2 * self.num_byzantine:
+            picked.append(left.pop(int(np.argmin(krum_scores(distances, left, self.num_byzantine)))))
+        model = {}
+        for name in round.model:
+            spreads, means = self._windows(round.stack(name)[picked])
+            model[name] = np.take_along_axis(means, np.argmin(spreads, axis=0, keepdims=True), axis=0)[0]
+        return model, None
+
+    def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
+        for picked in self._possible_picks(round, round.layout.floats):
+            yield self._expectation(round, picked)
+
+    def _possible_picks(self, round: Round, names: list[str]) -> list[list[int]]:
+        size, tolerance = len(round.replies), norm_tolerance(round)
+        distances = squared_distances(round, names)
+        remainders = [tuple(range(size))]
+        for _ in range(size - 2 * self.num_byzantine):
+            following = []
+            for left in remainders:
+                scores = krum_scores(distances, left, self.num_byzantine)
+                best = np.flatnonzero(scores <= scores.min() * (1 + 2 * tolerance))
+                following += [left[:place] + left[place + 1 :] for place in best]
+            remainders = list(dict.fromkeys(following))[:MAX_TIES]
+        return [[place for place in range(size) if place not in left] for left in remainders]
+
+    def _expectation(self, round: Round, picked: list[int]) -> Expectation:
+        value, bound = {}, {}
+        for name in round.model:
+            values = round.stack(name)[picked]
+            spreads, means = self._windows(values)
+            # Two values equally far from the median within rounding: either may be kept.
+            rounding = sum_bound(len(picked), np.abs(np.median(values, axis=0)) + spreads.min(axis=0))
+            allowed = spreads <= spreads.min(axis=0) + rounding
+            low, high = (np.where(allowed, means, np.inf).min(axis=0), np.where(allowed, means, -np.inf).max(axis=0))
+            value[name], bound[name] = np.clip(round.result[name], low, high), rounding
+        return Expectation(value=value, bound=bound)
+
+    def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
+        size, floats, everything = len(round.replies), round.layout.floats, list(round.model)
+        for names in (floats, everything):
+            scores = krum_scores(squared_distances(round, names), range(size), self.num_byzantine)
+            other = self._expectation(round, np.argsort(scores)[: size - 2 * self.num_byzantine].tolist())
+            message = "clients were picked in one pass of Krum's scores, and not one at a time with each removed"
+            yield Mistake("one_pass_selection", message, other.value, other.bound)
+        for picked in self._possible_picks(round, everything) if len(floats) < len(everything) else []:
+            other = self._expectation(round, picked)
+            yield Mistake("counters_in_distance", COUNTERS_IN_DISTANCE, other.value, other.bound)

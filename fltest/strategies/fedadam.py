@@ -1,0 +1,33 @@
+"""FedAdam (Reddi et al. 2021)."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fltest._base.model import Decay
+from fltest._base.rounds import Round
+from fltest.strategies._bounds import Expectation
+from fltest.strategies._definition import Mistake
+from fltest.strategies._optimizer import AdaptiveOptimizer
+
+
+class FedAdam(AdaptiveOptimizer):
+    """As fedadagrad, with v = β₂v + (1−β₂)Δ². No bias correction."""
+
+    beta_2: Decay = 0.99
+
+    def second_moment(self, v: np.ndarray, squared: np.ndarray) -> np.ndarray:
+        return self.beta_2 * v + (1 - self.beta_2) * squared
+
+    def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
+        for exponent, said in ((round.number + 1, "round + 1"), (round.number, "round")):
+            first, second = 1 - self.beta_1**exponent, (1 - self.beta_2**exponent) ** 0.5
+            # Written as a factor on the step, or on m and v, which also rescales τ.
+            for tau in (self.tau, self.tau * second) if exponent else ():
+                value = {
+                    name: round.model[name] + self.eta * second / first * m / (np.sqrt(v) + tau)
+                    for name, (m, v) in expected.facts["moments"].items()
+                }
+                bound = {name: expected.bound[name] * max(1, self.tau / tau / first) for name in value}
+                message = f"Adam's bias correction was applied, with exponent {said}; the definition has none"
+                yield Mistake("bias_correction", message, value, bound)

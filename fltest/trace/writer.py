@@ -1,0 +1,52 @@
+"""Writing a trace. No two calls write one file, so processes can share the folder."""
+
+import json
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+from safetensors.numpy import save
+
+from fltest._base.arrays import Weights
+from fltest._base.files import write_atomically
+from fltest.trace.format import (
+    AGGREGATE_FILE,
+    HEADER_FILE,
+    INITIAL_FILE,
+    ORDER_KEY,
+    REPLY_FILE,
+    REPLY_PREFIX,
+    Header,
+    ReplyEntry,
+    round_folder,
+)
+
+
+def write_arrays(file: Path, arrays: Weights) -> None:
+    """Save a model as safetensors."""
+    packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    write_atomically(file, save(packed, {ORDER_KEY: json.dumps(list(arrays))}))
+
+
+def write_start(trace: Path, header: Header, initial: Weights) -> None:
+    """Begin a trace."""
+    write_arrays(trace / INITIAL_FILE, initial)
+    write_atomically(trace / HEADER_FILE, header.model_dump_json(indent=1))
+
+
+def write_reply(trace: Path, round: int, entry: ReplyEntry, files: Mapping[str, Weights]) -> None:
+    """Add one call of a client, with its arrays by file name. The entry goes last: with it, the reply is whole."""
+    name = f"{REPLY_PREFIX}{quote(str(entry.client), safe='')[:60]}_{uuid.uuid4().hex[:12]}"
+    folder, start = round_folder(trace, round) / name, time.perf_counter()
+    for file, arrays in files.items():
+        write_arrays(folder / file, arrays)
+    entry = entry.model_copy(update={"seconds": time.perf_counter() - start})
+    write_atomically(folder / REPLY_FILE, entry.model_dump_json(exclude_defaults=True))
+
+
+def write_aggregate(trace: Path, round: int, arrays: Weights) -> None:
+    """Add a round's new global model."""
+    write_arrays(round_folder(trace, round) / AGGREGATE_FILE, arrays)
