@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fltest._base.errors import ConfigError, FLTestError
     from fltest._base.hooks import Turn
     from fltest.api import Result, run
+    from fltest.config.descriptor import Backend, Engine
     from fltest.federation.facade import Federation
     from fltest.records.cells import read_cell
     from fltest.records.reports import Outcome, RunResult, read_report
@@ -23,12 +24,15 @@ _HOMES = {
     "_base.errors": ("ConfigError", "FLTestError"),
     "_base.hooks": ("Turn",),
     "api": ("Result", "run"),
+    "config.descriptor": ("Backend", "Engine"),
     "records.cells": ("read_cell",),
     "records.reports": ("Outcome", "RunResult", "read_report"),
     "federation.facade": ("Federation",),
 }
 __all__ = [
+    "Backend",
     "ConfigError",
+    "Engine",
     "Examples",
     "FLTestError",
     "Federation",

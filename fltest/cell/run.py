@@ -1,8 +1,8 @@
 """One cell from start to record."""
 
 import contextlib
-import importlib
 import os
+import pkgutil
 import shutil
 import sys
 import time
@@ -17,7 +17,7 @@ from fltest.audit.attendance import missing_round
 from fltest.cell.environment import installed_versions, versions_used
 from fltest.cell.sandbox import enter_sandbox, make_scratch
 from fltest.cell.supervisor import Interrupted, supervise
-from fltest.config.backends import BACKENDS
+from fltest.config.backends import backends
 from fltest.config.job import Job
 from fltest.config.spec import effective_settings
 from fltest.federation.status import CellStatus
@@ -113,8 +113,8 @@ def _work(scratch: Path, status: CellStatus) -> None:
         spec = federation.spec
         with federation._cell.recording_errors():
             start_trace(federation._cell)  # bad data or a bad model fails here, before a simulator starts
-            if spec.framework in BACKENDS:
-                importlib.import_module(BACKENDS[spec.framework].module).run(federation)
+            if spec.framework in backends():
+                pkgutil.resolve_name(backends()[spec.framework].run)(federation)
             else:
                 usercode.load(spec.framework, spec.base_dir)(federation)
     except BaseException as error:

@@ -16,13 +16,13 @@ from fltest.strategies import STRATEGIES
 from fltest.trace.format import Header, ReplyEntry
 
 gc.disable()  # imports make no garbage worth the search
-for module in ("numpy.random", "fltest.cell.run", "fltest.frameworks.reference", *os.environ.get(PRELOAD, "").split()):
+for module in ("numpy.random", "fltest.cell.run", "fltest.federation.facade", *os.environ.get(PRELOAD, "").split()):
     with contextlib.suppress(Exception):  # the cell that needs it imports it again, and reports the error
         importlib.import_module(module)
 for record in (Job, CellRecord, Audit, Finding, Header, ReplyEntry):
     record.model_rebuild()
 for params in {**STRATEGIES, **ATTACKS, **DEFENSES}.values():
     params.model_rebuild()
-installed_versions()
+installed_versions()  # which also loads the backends' descriptors
 gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
 gc.enable()

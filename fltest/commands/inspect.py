@@ -10,7 +10,7 @@ from fltest._base.errors import FLTestError
 from fltest.attacks import ATTACKS
 from fltest.cell.environment import installed_versions
 from fltest.commands.check import config_of
-from fltest.config.backends import BACKENDS, is_built_in
+from fltest.config.backends import backends
 from fltest.config.checks import METRICS, RELATIONS
 from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import DATASETS
@@ -59,11 +59,11 @@ def pitfalls(arguments: Namespace) -> int:
 
 def catalog(arguments: Namespace) -> int:
     console, versions = make_console(), installed_versions()
-    frameworks = {name: backend.distribution for name, backend in BACKENDS.items() if backend.distribution}
+    frameworks = {name: backend.framework for name, backend in backends().items() if backend.framework}
     rows = [["", *(versions.get(distribution, "not installed") for distribution in frameworks.values()), ""]]
     for name in STRATEGIES:
         choice = StrategyChoice(name=name)
-        support = ["built-in" if is_built_in(framework, choice) else "supplied" for framework in frameworks]
+        support = ["built-in" if backends()[framework].owns(choice) else "supplied" for framework in frameworks]
         rows.append([name, *support, ", ".join(f"{key} {value}" for key, value in choice.params.items())])
     print_table(console, ["strategy", *frameworks, "params"], rows)
     say(
@@ -72,7 +72,7 @@ def catalog(arguments: Namespace) -> int:
         "dim",
     )
     listings: dict[str, Iterable[str]] = {
-        "frameworks": BACKENDS,
+        "frameworks": backends(),
         "datasets": DATASETS,
         "distributions": DISTRIBUTIONS,
         "models": MODELS,

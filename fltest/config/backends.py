@@ -1,37 +1,75 @@
-"""What is known of each backend without importing it."""
+"""The installed backends, found by entry point. Their descriptors import no framework."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import replace
+from importlib import metadata
 
-from fltest.config.choices import StrategyChoice
-from fltest.strategies import STRATEGIES
+from fltest._base.errors import FLTestError
+from fltest.config.descriptor import Backend, Engine
 
-
-@dataclass(frozen=True)
-class Backend:
-    module: str  # has `run(federation)`
-    distribution: str | None = None
-    extra: str | None = None
-    built_in: tuple[str, ...] = ()
+GROUP = "fltest.backends"
+REFERENCE = "reference"
 
 
-BACKENDS = {
-    "reference": Backend("fltest.frameworks.reference"),
-    "flwr": Backend("fltest.frameworks.flower.modern", "flwr", "flower", tuple(STRATEGIES)),
-    "flwr_legacy": Backend("fltest.frameworks.flower.legacy", "flwr", "flower", tuple(STRATEGIES)),
-    "nvflare": Backend(
-        "fltest.frameworks.nvflare.backend",
-        "nvflare",
-        "nvflare",
-        ("fedavg", "fedprox", "fedavgm", "fedadagrad", "fedadam"),
-    ),
-}
-ALIASES = {"flower": "flwr", "flare": "nvflare", "flower_legacy": "flwr_legacy"}
+@functools.cache
+def entry_points() -> dict[str, metadata.EntryPoint]:
+    """Each backend's entry point, by name, the reference first."""
+    found: dict[str, metadata.EntryPoint] = {}
+    for entry in sorted(metadata.entry_points(group=GROUP), key=lambda entry: (entry.name != REFERENCE, entry.name)):
+        if found.setdefault(entry.name, entry).value != entry.value:
+            raise FLTestError(f"{found[entry.name].value} and {entry.value} are both the backend '{entry.name}'")
+    if REFERENCE not in found:
+        raise FLTestError("FLTest's backends are not registered; install it again, as with `pip install -e .`")
+    return found
 
 
-def is_built_in(framework: str, strategy: StrategyChoice) -> bool:
-    """Whether the framework has a class for this strategy that takes these parameters."""
-    if framework not in BACKENDS or strategy.name not in BACKENDS[framework].built_in:
-        return False
-    if strategy.name == "fedadagrad" and strategy.params["beta_1"]:
-        return False
-    return not strategy.params.get("initial_v") or (framework, strategy.name) == ("nvflare", "fedadagrad")
+@functools.cache
+def backends() -> dict[str, Backend]:
+    """Each backend's descriptor, by name."""
+    return {name: _load(entry) for name, entry in entry_points().items()}
+
+
+def _load(entry: metadata.EntryPoint) -> Backend:
+    try:
+        backend = entry.load()
+    except Exception as error:  # another package's code
+        raise FLTestError(f"the backend '{entry.name}' ({entry.value}) cannot be loaded: {error}") from error
+    if not isinstance(backend, Backend):
+        raise FLTestError(f"the backend '{entry.name}' ({entry.value}) is no fltest.Backend")
+    return backend
+
+
+def aliases() -> dict[str, str]:
+    """Other spellings of the backends' names."""
+    return {alias: name for name, backend in backends().items() for alias in backend.aliases}
+
+
+def backend_named(name: str) -> Backend:
+    """A registered backend's descriptor, or one that stands for a user's `file.py:run`."""
+    return backends().get(name) or _unregistered(name)
+
+
+@functools.cache
+def _unregistered(reference: str) -> Backend:
+    """It may use any framework, so all of them enter its fingerprint."""
+
+    def engine(name: str) -> Engine:
+        used = [backend.engines[name] for backend in backends().values() if name in backend.engines]
+        packages = list(dict.fromkeys(package for engine in used for package in engine.packages))
+        return Engine(packages=packages, preload=lambda spec: (), memory_mb=lambda spec: 0, simulators=lambda spec: 0)
+
+    simulator = replace(engine("simulator"), memory_mb=lambda spec: 1900, simulators=lambda spec: 1)
+    return Backend(
+        run=reference,
+        aliases=(),
+        framework=None,
+        requirement="",
+        engines={"simulator": simulator, "inprocess": engine("inprocess")},
+        owns=lambda strategy: False,
+        takes_implementation=False,
+    )
+
+
+def has_engines(name: str) -> bool:
+    """Whether the `engine` knob chooses anything for this backend."""
+    return len(backend_named(name).engines) > 1

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fltest._base.model import CODE_REFERENCE, Count, Model, Natural, NonNegative, OneOf
-from fltest.config.backends import ALIASES, BACKENDS
+from fltest.config.backends import aliases, backends
 from fltest.config.choices import as_list
 from fltest.strategies import STRATEGIES
 
@@ -36,7 +36,7 @@ _DIRECTIONS = {
 }
 
 Metric = Annotated[str, OneOf("metric", METRICS)]
-Framework = Annotated[str, OneOf("framework", BACKENDS, ALIASES, or_path=CODE_REFERENCE)]
+Framework = Annotated[str, OneOf("framework", backends(), aliases(), or_path=CODE_REFERENCE)]
 
 
 class Block(Model):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from fltest._base.model import CODE_REFERENCE, DATA_FILE, Count, Decay, Model, Natural, NonNegative, OneOf, Positive
+from fltest.config.backends import has_engines
 from fltest.config.choices import AttackChoice, DefenseChoice, StrategyChoice, as_list
 from fltest.config.datasets import DATASETS
 
@@ -89,7 +90,7 @@ class Knobs(Model):
     engine: Annotated[
         str,
         OneOf("engine", ["simulator", "inprocess"]),
-        Knob("simulator or inprocess", scope="cell", matters=lambda s: s.framework != "reference"),
+        Knob("simulator or inprocess", scope="cell", matters=lambda s: has_engines(s.framework)),
     ] = "simulator"
     timeout: Annotated[
         Positive, Field(le=1e7), Knob("seconds after which a cell is stopped and fails", scope="machine")

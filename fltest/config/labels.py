@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fltest.config.knobs import KNOBS
+from fltest.config.knobs import DEFAULTS, KNOBS, written
 
 Params = dict[str, Any]
 _IN_EVERY_LABEL = ("dataset", "data_distribution", "model_name", "num_clients", "num_rounds")
@@ -36,7 +36,7 @@ class Labeller:
 
     def __call__(self, params: Params) -> str:
         words = ["{dataset}/{data_distribution} {model_name} c{num_clients} r{num_rounds}".format(**params)]
-        if params["strategy"] != "fedavg" or "strategy" in self._extra:
+        if params["strategy"] != written(DEFAULTS["strategy"]) or "strategy" in self._extra:
             words.append(show(params["strategy"]))
         words += [f"{name}={show(params[name])}" for name in self._extra if name in params and name != "strategy"]
         return " ".join(words)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fltest._base.errors import FLTestError
 from fltest._base.hooks import RunFacts
+from fltest.config.backends import backend_named, backends
 from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import describe_dataset
 from fltest.config.knobs import MODELS
@@ -88,8 +89,9 @@ def clashes(spec: RunSpec) -> Iterator[str]:
         )
     if not has_images and spec.model_name in MODELS and spec.model_name != "MLP":
         yield f"model_name: {spec.model_name} needs images, and dataset {spec.dataset} is flat; use MLP"
-    if spec.implementation and spec.framework not in ("flwr", "flwr_legacy", "nvflare"):
-        yield f"implementation: it needs framework flwr, flwr_legacy or nvflare, not {spec.framework}"
+    if spec.implementation and not backend_named(spec.framework).takes_implementation:
+        *others, last = (name for name, backend in backends().items() if backend.takes_implementation)
+        yield f"implementation: it needs framework {', '.join(others)} or {last}, not {spec.framework}"
     facts = RunFacts(
         num_clients=spec.num_clients, num_rounds=spec.num_rounds, num_classes=spec.num_classes, has_images=has_images
     )

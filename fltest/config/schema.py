@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, WrapValidator, create_model, model_validator
 
 from fltest._base.model import CODE_REFERENCE, Model, NonNegative
+from fltest.config.backends import REFERENCE
 from fltest.config.checks import Framework, Fuzz, Testing
 from fltest.config.choices import as_list
 from fltest.config.knobs import DEFAULTS, FUZZABLE_KNOBS, KNOBS, Knobs, knob_type, written
@@ -59,7 +60,7 @@ else:
 class Run(Knobs):
     """An entry of `runs:`. The knobs that it sets override the config's."""
 
-    framework: Framework = "reference"
+    framework: Framework = REFERENCE
     name: Annotated[str, Field(min_length=1)] | None = None
     python: str | None = None
     implementation: Annotated[str, Field(pattern=CODE_REFERENCE)] | None = None

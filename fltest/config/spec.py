@@ -5,7 +5,8 @@ from typing import Any
 
 from fltest._base import usercode
 from fltest._base.seeds import stable_hash
-from fltest.config.backends import BACKENDS, is_built_in
+from fltest.config.backends import backend_named, backends, has_engines
+from fltest.config.descriptor import Engine
 from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, written
 
 
@@ -56,14 +57,21 @@ def code_references(spec: RunSpec) -> list[str]:
     return [name for name in names if usercode.is_reference(name)]
 
 
-def uses_simulator(spec: RunSpec) -> bool:
-    return spec.engine == "simulator" and spec.framework != "reference"
+def engine_name(spec: RunSpec) -> str:
+    """The engine that runs the cell: the knob's, or the backend's only one."""
+    return spec.engine if has_engines(spec.framework) else next(iter(backend_named(spec.framework).engines))
+
+
+def engine_of(spec: RunSpec) -> Engine:
+    """That engine's descriptor."""
+    return backend_named(spec.framework).engines[engine_name(spec)]
 
 
 def aggregation_source(spec: RunSpec) -> str:
     """Whose code aggregates: "built-in" alone is a test of the framework's algorithm."""
-    if spec.implementation or spec.framework not in BACKENDS:
+    if spec.implementation or spec.framework not in backends():
         return "user"
-    if spec.framework == "reference":
-        return "formula"
-    return "built-in" if is_built_in(spec.framework, spec.strategy) else "supplied"
+    backend = backends()[spec.framework]
+    if backend.owns(spec.strategy):
+        return "built-in"
+    return "supplied" if backend.framework else "formula"

@@ -1,1 +1,1 @@
-"""Adapters: only transport and aggregation. Each has `run(federation)`."""
+"""One folder for each framework: a descriptor, and adapters that are only transport and aggregation."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -15,15 +16,13 @@ from fltest.cell.environment import (
     Environment,
     describe_environment,
     distributions_used,
-    frameworks_used,
     source_digest,
+    sources_used,
     versions_used,
 )
-from fltest.config.backends import BACKENDS
+from fltest.config.backends import backends
 from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS
-from fltest.config.spec import RunSpec, code_references
-
-_REQUIREMENTS = {"flwr": "'flwr[simulation]'", "ray": "'flwr[simulation]'"}
+from fltest.config.spec import RunSpec, code_references, engine_of
 
 
 def interpreter(spec: RunSpec) -> str:
@@ -54,7 +53,7 @@ class Fingerprints:
 
     def of(self, spec: RunSpec, *, audit: bool) -> str:
         environment = self._environment(spec)
-        sources = [environment["sources"][part] for part in ("shared", *frameworks_used(spec))]
+        sources = sources_used(spec, environment["sources"])
         references = code_references(spec)
         for name in references:
             if name not in self._code:
@@ -81,18 +80,15 @@ class Fingerprints:
         return self._data_keys[key]
 
     def missing_package(self, spec: RunSpec) -> str | None:
-        if spec.framework not in BACKENDS:
+        if spec.framework not in backends():
             return None
         installed = self._environment(spec)["versions"]
         name = next((name for name in distributions_used(spec) if name not in installed), None)
         if name is None:
             return None
-        extra = BACKENDS[spec.framework].extra if name in ("flwr", "ray", "nvflare") else None
-        return (
-            f"runs: {spec.framework} needs {name}, which is not installed: "
-            f"{spec.python or 'python'} -m pip install {_REQUIREMENTS.get(name, name)}"
-            + (f" (FLTest's extra [{extra}])" if extra else "")
-        )
+        requirement = backends()[spec.framework].requirement if name in engine_of(spec).packages else name
+        command = shlex.join([spec.python or "python", "-m", "pip", "install", requirement])
+        return f"runs: {spec.framework} needs {name}, which is not installed: {command}"
 
     def _environment(self, spec: RunSpec) -> Environment:
         if spec.python not in self._environments:

@@ -8,7 +8,7 @@ from fltest._base.errors import FLTestError
 from fltest._base.files import write_atomically
 from fltest.audit.outcomes import audit_outcomes
 from fltest.config.labels import Labeller
-from fltest.config.spec import aggregation_source, effective_settings
+from fltest.config.spec import aggregation_source, effective_settings, engine_name
 from fltest.pipeline.plan import KINDS, PAGES, Cell, Plan
 from fltest.records.cells import FAILURE_FILE, CellRecord
 from fltest.records.reports import Outcome, Report, RunResult, read_report, summarise
@@ -39,7 +39,7 @@ class Judge:
                 **dict(record),
                 run_name=spec.run_name,
                 logical_key=spec.logical_key,
-                engine="loop" if spec.framework == "reference" else spec.engine,
+                engine=engine_name(spec),
                 aggregation=aggregation_source(spec),
                 num_classes=spec.num_classes,
                 folder=cell.folder,

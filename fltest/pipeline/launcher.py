@@ -12,9 +12,8 @@ from pathlib import Path
 
 from fltest.cell.run import OS_ERROR_BASE, run_forked
 from fltest.cell.sandbox import ENVIRONMENT, PRELOAD
-from fltest.config.backends import BACKENDS
 from fltest.config.job import Job
-from fltest.config.spec import RunSpec
+from fltest.config.spec import RunSpec, engine_of
 from fltest.pipeline.fingerprint import interpreter
 from fltest.records.cells import LOG_FILE, SPEC_FILE
 
@@ -25,13 +24,7 @@ _CHILDREN = threading.Lock()
 
 
 def _worth_preloading(spec: RunSpec) -> list[str]:
-    modules = [BACKENDS[spec.framework].module] if spec.framework in BACKENDS else []
-    if spec.framework == "nvflare":
-        modules.append(f"fltest.frameworks.nvflare.{spec.engine}")
-        if spec.strategy.name in ("fedavgm", "fedadagrad", "fedadam"):
-            modules.append("torch._dynamo")  # FedOpt's torch.optim classes import it
-    elif spec.framework.startswith("flwr") and spec.engine == "inprocess":
-        modules.append("fltest.frameworks.flower.inprocess")
+    modules = list(engine_of(spec).preload(spec))
     if any(attack.name == "dlg" for attack in spec.attacks):
         modules.append("torch._dynamo")  # for L-BFGS
     return [*modules, "torchvision"] if spec.model_name == "ResNet18" else modules

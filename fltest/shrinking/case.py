@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fltest._base.usercode import is_reference
+from fltest.config.backends import REFERENCE, has_engines
 from fltest.config.datasets import BUNDLED, DATASETS
 from fltest.config.knobs import DEFAULTS, KNOBS, written
-from fltest.config.spec import RunSpec, uses_simulator
+from fltest.config.spec import RunSpec
 
 Step = dict[str, Any]  # knobs to replace
 _SIMPLER_MODELS = ["MLP", "LeNet", "LeNetBN"]
@@ -33,7 +34,7 @@ class Case:
         for spec in specs:
             run = {"framework": spec.framework, "python": spec.python, "implementation": spec.implementation}
             run["name"] = None if spec.run_name == spec.framework else spec.run_name
-            run["engine"] = None if uses_simulator(spec) or spec.framework == "reference" else spec.engine
+            run["engine"] = spec.engine if has_engines(spec.framework) and spec.engine != DEFAULTS["engine"] else None
             runs.append({key: value for key, value in run.items() if value})
         return cls(knobs | {"engine": DEFAULTS["engine"]}, runs, testing)
 
@@ -64,9 +65,9 @@ class Case:
                 fewer = [value[:place] + value[place + 1 :] for place in range(len(value))]
                 return [[], *fewer] if len(value) > 1 else fewer
             case "strategy" if isinstance(value, dict):
-                return ["fedavg", value["name"]]
+                return [written(DEFAULTS[name]), value["name"]]
             case "engine":
-                simulated = any(run["framework"] != "reference" and "engine" not in run for run in self.runs)
+                simulated = any(has_engines(run["framework"]) and "engine" not in run for run in self.runs)
                 return ["inprocess"] if simulated and value != "inprocess" else []
             case "max_test_data_size" if value < DEFAULTS[name]:
                 return []
@@ -77,10 +78,10 @@ class Case:
         """The config for a file in `folder`, with something to compare so that `fltest diff` takes it."""
         data = {"name": name, **self.data()}
         if len(self.runs) == 1 and "determinism" not in self.testing:
-            if self.runs[0]["framework"] == "reference":
+            if self.runs[0]["framework"] == REFERENCE:
                 data["testing"] = {**self.testing, "determinism": {"enabled": True}}
             else:
-                data["runs"] = [{"framework": "reference"}, *self.runs]
+                data["runs"] = [{"framework": REFERENCE}, *self.runs]
         return {key: _rebased(key, value, base_dir, folder) for key, value in data.items()}
 
 

@@ -1,61 +1,95 @@
-"""Flower's class for each strategy, with every parameter passed explicitly."""
+"""Flower's class for each strategy, with every parameter passed explicitly. Imports no Flower."""
 
 from types import ModuleType
 from typing import Any
 
 from fltest.config.spec import RunSpec
 from fltest.frameworks.support import build_implementation
+from fltest.strategies import Strategy
+from fltest.strategies._optimizer import AdaptiveOptimizer
+from fltest.strategies.adaptive_clipping import AdaptiveClipping
+from fltest.strategies.bulyan import Bulyan
+from fltest.strategies.fedadagrad import FedAdagrad
+from fltest.strategies.fedadam import FedAdam
+from fltest.strategies.fedavg import FedAvg
+from fltest.strategies.fedavgm import FedAvgM
+from fltest.strategies.fedprox import FedProx
+from fltest.strategies.fedyogi import FedYogi
+from fltest.strategies.fixed_clipping import FixedClipping
+from fltest.strategies.krum import Krum
+from fltest.strategies.median import Median
+from fltest.strategies.multi_krum import MultiKrum
+from fltest.strategies.trimmed_mean import TrimmedMean
+
+# By exact type: a definition that extends one of these is another algorithm.
+_CLASSES: dict[type[Strategy], str] = {
+    FedAvg: "FedAvg",
+    FedProx: "FedProx",
+    FedAvgM: "FedAvgM",
+    FedAdagrad: "FedAdagrad",
+    FedAdam: "FedAdam",
+    FedYogi: "FedYogi",
+    Median: "FedMedian",
+    TrimmedMean: "FedTrimmedAvg",
+    Krum: "Krum",
+    MultiKrum: "MultiKrum",
+    Bulyan: "Bulyan",
+    FixedClipping: "FedAvg",  # inside a wrapper
+    AdaptiveClipping: "FedAvg",
+}
 
 
-def _class_and_arguments(spec: RunSpec, *, legacy: bool) -> tuple[str, dict[str, Any]]:
-    name, params, clients = spec.strategy.name, spec.strategy.params, spec.num_clients
-    malicious = {"num_malicious_clients" if legacy else "num_malicious_nodes": params.get("num_byzantine")}
-    match name:
-        case "fedprox":
-            return "FedProx", {"proximal_mu": params["mu"]}
-        case "fedavgm":
-            return "FedAvgM", {"server_learning_rate": params["eta"], "server_momentum": params["beta"]}
-        case "fedadagrad":
-            return "FedAdagrad", {"eta": params["eta"], "eta_l": spec.client_lr, "tau": params["tau"]}
-        case "fedadam" | "fedyogi":
-            arguments = {key: params[key] for key in ("eta", "beta_1", "beta_2", "tau")}
-            return "FedAdam" if name == "fedadam" else "FedYogi", {**arguments, "eta_l": spec.client_lr}
-        case "median":
-            return "FedMedian", {}
-        case "trimmed_mean":
+def has_class(strategy: Strategy) -> bool:
+    """Whether Flower has a class for this strategy that takes these parameters."""
+    if isinstance(strategy, FedAdagrad) and strategy.beta_1:
+        return False
+    return type(strategy) in _CLASSES and not (isinstance(strategy, AdaptiveOptimizer) and strategy.initial_v)
+
+
+def _arguments(strategy: Strategy, spec: RunSpec, *, legacy: bool) -> dict[str, Any]:
+    malicious = "num_malicious_clients" if legacy else "num_malicious_nodes"
+    match strategy:
+        case FedProx():
+            return {"proximal_mu": strategy.mu}
+        case FedAvgM():
+            return {"server_learning_rate": strategy.eta, "server_momentum": strategy.beta}
+        case FedAdagrad():
+            return {"eta": strategy.eta, "eta_l": spec.client_lr, "tau": strategy.tau}
+        case FedAdam() | FedYogi():
+            return {**strategy.model_dump(include={"eta", "beta_1", "beta_2", "tau"}), "eta_l": spec.client_lr}
+        case TrimmedMean():
             # Flower cuts int(beta·n) from each end; the quarter keeps rounding from losing one.
-            return "FedTrimmedAvg", {"beta": (params["trim"] + 0.25) / clients}
-        case "krum":
-            return "Krum", {**malicious, "num_clients_to_keep": 0} if legacy else malicious
-        case "multi_krum":
-            count = params["num_selected"] or clients - params["num_byzantine"]
-            if legacy:
-                return "Krum", {**malicious, "num_clients_to_keep": count}
-            return "MultiKrum", {**malicious, "num_nodes_to_select": count}
-        case "bulyan":
-            return "Bulyan", {**malicious, "to_keep": 0} if legacy else malicious
-    return "FedAvg", {}
+            return {"beta": (strategy.trim + 0.25) / spec.num_clients}
+        case MultiKrum():
+            selected = "num_clients_to_keep" if legacy else "num_nodes_to_select"
+            return {malicious: strategy.num_byzantine, selected: strategy.selected(spec.num_clients)}
+        case Krum():
+            return {malicious: strategy.num_byzantine, **({"num_clients_to_keep": 0} if legacy else {})}
+        case Bulyan():
+            return {malicious: strategy.num_byzantine, **({"to_keep": 0} if legacy else {})}
+    return {}
 
 
 def build_strategy(strategies: ModuleType, spec: RunSpec, options: dict[str, Any], *, legacy: bool) -> Any:
     """`strategies` is Flower's module of them; `options` are the arguments that all of them take."""
-    class_name, arguments = _class_and_arguments(spec, legacy=legacy)
+    definition = spec.strategy.definition()
+    arguments = options | _arguments(definition, spec, legacy=legacy)
     if spec.implementation:
-        return build_implementation(spec, strategies.Strategy, options | arguments)
-    strategy = getattr(strategies, class_name)(**options, **arguments)
-    params = spec.strategy.params
-    privacy = {"noise_multiplier": params.get("noise_multiplier"), "num_sampled_clients": spec.num_clients}
-    if spec.strategy.name == "fixed_clipping":
-        return strategies.DifferentialPrivacyServerSideFixedClipping(
-            strategy, clipping_norm=params["clip_norm"], **privacy
-        )
-    if spec.strategy.name == "adaptive_clipping":
+        return build_implementation(spec, strategies.Strategy, arguments)
+    name = "Krum" if legacy and isinstance(definition, MultiKrum) else _CLASSES[type(definition)]
+    strategy = getattr(strategies, name)(**arguments)
+    if not isinstance(definition, FixedClipping):
+        return strategy
+    privacy = {"noise_multiplier": definition.noise_multiplier, "num_sampled_clients": spec.num_clients}
+    if isinstance(definition, AdaptiveClipping):
         return strategies.DifferentialPrivacyServerSideAdaptiveClipping(
             strategy,
-            initial_clipping_norm=params["clip_norm"],
-            target_clipped_quantile=params["target_quantile"],
-            clip_norm_lr=params["eta"],
-            clipped_count_stddev=params["count_stddev"],
+            initial_clipping_norm=definition.clip_norm,
+            target_clipped_quantile=definition.target_quantile,
+            clip_norm_lr=definition.eta,
+            clipped_count_stddev=definition.count_stddev,
             **privacy,
         )
-    return strategy
+    return strategies.DifferentialPrivacyServerSideFixedClipping(
+        strategy, clipping_norm=definition.clip_norm, **privacy
+    )

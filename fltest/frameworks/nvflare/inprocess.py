@@ -5,14 +5,9 @@ from typing import Any
 
 from fltest._base.errors import FLTestError
 from fltest.federation.facade import Federation
+from fltest.frameworks.nvflare.catalog import server_optimizer
 from fltest.frameworks.nvflare.private import client_api_parts
-from fltest.frameworks.nvflare.server import (
-    AveragingController,
-    JobModel,
-    RoundListener,
-    fedopt_aggregator,
-    server_optimizer,
-)
+from fltest.frameworks.nvflare.server import AveragingController, JobModel, RoundListener, fedopt_aggregator
 from fltest.frameworks.nvflare.site import serve_task, site_name
 from fltest.frameworks.support import private_imports
 

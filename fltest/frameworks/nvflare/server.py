@@ -25,23 +25,6 @@ from fltest.tasks.models import build_model
 POLL_SECONDS = 0.02
 
 
-def server_optimizer(spec: RunSpec) -> dict[str, Any] | None:
-    """FedOpt's `optimizer_args`, or None where the FedAvg controller runs the strategy."""
-    if aggregation_source(spec) != "built-in":
-        return None
-    params = spec.strategy.params
-    match spec.strategy.name:
-        case "fedavgm":
-            name, args = "SGD", {"momentum": params["beta"]}
-        case "fedadagrad":
-            name, args = "Adagrad", {"eps": params["tau"], "initial_accumulator_value": params["initial_v"]}
-        case "fedadam":
-            name, args = "Adam", {"betas": [params["beta_1"], params["beta_2"]], "eps": params["tau"]}
-        case _:
-            return None
-    return {"path": f"torch.optim.{name}", "args": {"lr": params["eta"], **args}, "config_type": "dict"}
-
-
 class JobModel(torch.nn.Module):  # type: ignore[misc,unused-ignore]
     """Any model's tensors under their own names, in a class that a job can rebuild from its path."""
 
@@ -83,7 +66,7 @@ class AveragingController(FedAvg):
         super().__init__(
             num_clients=spec.num_clients,
             num_rounds=spec.num_rounds,
-            fedprox_mu=spec.strategy.params.get("mu"),
+            fedprox_mu=spec.strategy.definition().told()["proximal_mu"] or None,
             task_check_period=POLL_SECONDS,
         )
 

@@ -12,6 +12,7 @@ from nvflare.job_config.script_runner import ScriptRunner
 
 from fltest._base.errors import FLTestError
 from fltest.federation.facade import Federation
+from fltest.frameworks.nvflare.catalog import server_optimizer
 from fltest.frameworks.nvflare.private import job_of, simulator_runner
 from fltest.frameworks.nvflare.server import (
     POLL_SECONDS,
@@ -19,7 +20,6 @@ from fltest.frameworks.nvflare.server import (
     JobModel,
     RoundListener,
     fedopt_aggregator,
-    server_optimizer,
 )
 
 JOB_NAME = "fltest"

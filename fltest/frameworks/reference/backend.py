@@ -1,4 +1,4 @@
-"""The reference: a plain loop."""
+"""The `reference` backend."""
 
 from fltest.federation.facade import Federation
 

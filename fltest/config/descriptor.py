@@ -1,0 +1,36 @@
+"""What a backend says of itself. No field has a default, so none can be forgotten."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fltest.config.choices import StrategyChoice
+    from fltest.config.spec import RunSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """One way to run a backend, and what a cell costs on it."""
+
+    packages: Sequence[str]  # distributions that must be installed, and that enter the fingerprint
+    preload: "Callable[[RunSpec], Sequence[str]]"  # modules worth importing once for all cells
+    memory_mb: "Callable[[RunSpec], int]"  # beyond the cell's own process and the models
+    simulators: "Callable[[RunSpec], int]"  # cores that its other processes keep busy; 0 if it has none
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """A backend's descriptor. An entry point in the group `fltest.backends` gives it its name."""
+
+    run: str  # package.module:function, called with a Federation
+    aliases: Sequence[str]
+    framework: str | None  # the distribution under test
+    requirement: str  # what pip installs to get every package
+    engines: Mapping[str, Engine]  # `simulator` and `inprocess`, or one of any name
+    owns: "Callable[[StrategyChoice], bool]"  # whether the framework's own code aggregates
+    takes_implementation: bool
+
+    def __post_init__(self) -> None:
+        if len(self.engines) != 1 and set(self.engines) != {"simulator", "inprocess"}:
+            raise ValueError("engines must be `simulator` and `inprocess`, or a single one")

@@ -1,0 +1,33 @@
+"""Which of NVFlare's workflows runs each strategy. Imports no NVFlare."""
+
+from typing import Any
+
+from fltest.config.spec import RunSpec
+from fltest.strategies import Strategy
+from fltest.strategies.fedadagrad import FedAdagrad
+from fltest.strategies.fedadam import FedAdam
+from fltest.strategies.fedavg import FedAvg
+from fltest.strategies.fedavgm import FedAvgM
+from fltest.strategies.fedprox import FedProx
+
+
+def _torch_optimizer(strategy: Strategy) -> tuple[str, dict[str, Any]] | None:
+    # By exact type: a definition that extends one of these is another algorithm.
+    if type(strategy) is FedAvgM:
+        return "SGD", {"lr": strategy.eta, "momentum": strategy.beta}
+    if type(strategy) is FedAdagrad and not strategy.beta_1:
+        return "Adagrad", {"lr": strategy.eta, "eps": strategy.tau, "initial_accumulator_value": strategy.initial_v}
+    if type(strategy) is FedAdam and not strategy.initial_v:
+        return "Adam", {"lr": strategy.eta, "betas": [strategy.beta_1, strategy.beta_2], "eps": strategy.tau}
+    return None
+
+
+def has_workflow(strategy: Strategy) -> bool:
+    """Whether NVFlare's FedAvg controller or its FedOpt recipe is this strategy, with these parameters."""
+    return type(strategy) in (FedAvg, FedProx) or _torch_optimizer(strategy) is not None
+
+
+def server_optimizer(spec: RunSpec) -> dict[str, Any] | None:
+    """FedOpt's `optimizer_args`, or None where the FedAvg controller runs the strategy."""
+    optimizer = None if spec.implementation else _torch_optimizer(spec.strategy.definition())
+    return {"path": f"torch.optim.{optimizer[0]}", "args": optimizer[1], "config_type": "dict"} if optimizer else None

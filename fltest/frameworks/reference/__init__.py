@@ -1,0 +1,1 @@
+"""The reference: a plain loop around FLTest's formula."""
