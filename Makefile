@@ -14,7 +14,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 run: install
-	$(BIN)/snakemake --cores all
+	$(BIN)/snakemake --cores all --quiet rules host progress
 
 test: install
 	$(OFFLINE) $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -31,6 +31,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/snakefmt --check Snakefile workflow/rules
+	$(BIN)/snakemake --lint
 
 format: install
 	$(BIN)/ruff check --fix-only .

@@ -6,23 +6,27 @@ min_version("9.27")
 include: "workflow/rules/common.smk"
 
 
-# No output, so it runs every time: a cached FAIL still exits 1, and the reports are kept.
 rule all:
+    """Print the verdict. With no output it runs every time, so a cached FAIL still exits 1."""
     input:
-        session.inputs.targets,
+        started=STARTED,
+        results=requested_files,
+    log:
+        "results/logs/verdict.log",
     localrule: True
     run:
-        session.conclude()
+        reporter.conclude(log[0])
 
 
+include: "workflow/rules/start.smk"
 include: "workflow/rules/data.smk"
 include: "workflow/rules/train.smk"
 include: "workflow/rules/report.smk"
 
 
 onstart:
-    session.start()
+    trainer.stop_on_signals()
 
 
 onerror:
-    session.report_after_error()
+    reporter.report_after_error(interrupted=trainer.interrupted)

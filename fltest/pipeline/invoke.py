@@ -38,7 +38,7 @@ def _command(request: Request, options: Options) -> list[str]:
         command += ["--cores", str(options.cores or "all")]
     if options.fresh:
         command += ["--forcerun", "train", "repeat"]
-    return [*command, "--quiet", "host"] if request.verbose else command
+    return command if request.verbose else [*command, "--quiet", "rules", "host"]
 
 
 def run_snakemake(request: Request, options: Options) -> int:

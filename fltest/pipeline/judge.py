@@ -94,10 +94,11 @@ class Judge:
             }
         )
 
-    def write_report(self, kind: str) -> None:
+    def write_report(self, kind: str) -> Report:
         report = self.report(kind)
         write_atomically(Path(self._plan.report_path(kind)), report.model_dump_json(indent=1))
         self._reports[kind] = report
+        return report
 
     def current_report(self, kind: str) -> Report | None:
         """The report on disk, if it is of this very experiment."""

@@ -15,12 +15,13 @@ SECONDS_BETWEEN_LINES = 10
 
 
 class ProgressWatcher:
-    def __init__(self, pending: Sequence[Cell], cached: int) -> None:
+    def __init__(self, pending: Sequence[Cell], cached: int, *, live: bool) -> None:
         self._waiting = list(pending)
         self._total, self._cached = len(pending), cached
         self._done = self._failed = 0
         self._started = time.monotonic()
         self._console = make_console()
+        self._live = live and self._console.is_terminal
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -48,7 +49,7 @@ class ProgressWatcher:
         self._waiting = still_waiting
 
     def _watch(self) -> None:
-        live = self._console.is_terminal
+        live = self._live
         bar = Progress(BarColumn(), TextColumn("{task.description}"), console=self._console, transient=True)
         task = bar.add_task(self._line(), total=self._total)
         if live:

@@ -30,6 +30,11 @@ class Request:
     messages_fd: int | None = None  # the command's own stderr
     verdict_file: Path | None = None  # made on reaching a verdict, as exit status 1 alone may also be a crash
 
+    @property
+    def has_terminal_alone(self) -> bool:
+        """Whether Snakemake's own output goes to a log, so that a progress bar is not torn by it."""
+        return self.messages_fd is not None and not self.verbose
+
 
 def read_request(config_files: list[Path], overrides: dict[str, Any]) -> Request:
     if path := os.environ.pop(REQUEST_VARIABLE, None):

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from snakemake.logging import logger
-from snakemake.settings.enums import Quietness
 
 from fltest._base.errors import FLTestError
 
@@ -18,9 +16,9 @@ def config_arguments(workflow: Any) -> tuple[list[Path], dict[str, Any]]:
     return list(workflow.config_settings.configfiles), dict(workflow.config_settings.config)
 
 
-def is_forced(workflow: Any) -> bool:
-    settings = workflow.dag_settings
-    return bool(settings.forceall or settings.forcetargets or settings.forcerun)
+def is_forced(workflow: Any, rule: str, output: str) -> bool:
+    """Whether `--force`, `--forcerun` or `--forceall` names the job."""
+    return workflow.get_rule(rule) in workflow.dag.forcerules or output in workflow.dag.forcefiles
 
 
 def training_jobs(workflow: Any) -> list[tuple[str, bool, bool]]:
@@ -31,19 +29,23 @@ def training_jobs(workflow: Any) -> list[tuple[str, bool, bool]]:
 
 
 def report_kinds(workflow: Any) -> set[str]:
+    """The checks in the DAG."""
     return {job.wildcards.kind for job in workflow.dag.jobs if job.rule.name == "check"}
 
 
-def hush(workflow: Any) -> None:
-    """Unless jobs are listed, FLTest shows the progress, and a dry run ends once it has counted them."""
-    if Quietness.RULES in (workflow.output_settings.quiet or ()):
-        # Set after the log's filter is made: in the profile, `progress` would hide the counts too.
-        workflow.output_settings.quiet = {Quietness.RULES, Quietness.PROGRESS}
-        logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs", "Execute ", "Touching ")))
+def runs_jobs(workflow: Any) -> bool:
+    """False for a dry run, and for commands such as `--dag` that only look."""
+    return workflow.executor_plugin is not None and not workflow.dryrun
+
+
+def remove_stale_lock(workflow: Any) -> None:
+    """As `snakemake --unlock`, which also removes the folder that the coming lock needs."""
+    workflow.persistence.cleanup_locks()
+    Path(workflow.persistence.path, "locks").mkdir()
 
 
 def adjust(workflow: Any) -> None:
-    scheduler = workflow.scheduler
+    """Settings that depend on the executor or the machine, and so cannot stand in a profile."""
     if workflow.non_local_exec:
         if re.search(r"""[\s'"`$&;()<>|\\]""", sys.executable):
             raise FLTestError(
@@ -56,8 +58,7 @@ def adjust(workflow: Any) -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Ray's start times out on a crowded machine, whatever --cores says. `--resources` overrides both.
     for name, limit in {"simulators": cores, "mem_mb": int(0.8 * psutil.virtual_memory().total / 2**20)}.items():
-        if name not in scheduler.global_resources:
-            scheduler.global_resources[name] = limit
+        if name not in workflow.global_resources:
             workflow.register_resource(name, limit)
     # The limiter protects cluster schedulers. Here it only adds a timer, and a wake-up, for every job.
-    scheduler.job_rate_limiter = None
+    workflow.scheduling_settings.max_jobs_per_timespan = None

@@ -85,10 +85,10 @@ def print_overview(console: Console, overview: Overview) -> None:
             say(console, _INDENT + "; ".join(notes))
         say(console, f"{_INDENT}next: {failure.advice}")
     say(console)
-    say(console, f"{overview.verdict}: {_counts(overview.summary)}", STYLES[overview.verdict])
+    say(console, f"{overview.verdict}: {counts(overview.summary)}", STYLES[overview.verdict])
 
 
-def _counts(summary: dict[str, int]) -> str:
+def counts(summary: dict[str, int]) -> str:
     return ", ".join(f"{count} {status}" for status, count in summary.items() if count) or "no check was asked for"
 
 
@@ -126,7 +126,7 @@ def _print_unfailed(console: Console, check: str, outcomes: list[Outcome]) -> No
     say(console)
     if check == "audit" or len(listed) > MAX_LISTED:
         warned = sum(bool(outcome.warnings) for outcome in outcomes)
-        say(console, f"{check}: {_counts(summarise(outcomes))}" + (f"; {warned} with a warning" if warned else ""))
+        say(console, f"{check}: {counts(summarise(outcomes))}" + (f"; {warned} with a warning" if warned else ""))
         listed = sorted(notable, key=lambda outcome: outcome.status != "XPASS")[: MAX_LISTED // 2]
     for outcome in listed:
         _print_outcome(console, outcome)

@@ -95,6 +95,24 @@ def test_a_repeat_has_another_hash_seed_and_a_failed_check_exits_1_from_snakemak
         assert (outcome.status, outcome.evidence["first_differing_round"]) == ("FAIL", 2)
 
 
+def test_snakemakes_own_options_work_and_lose_nothing(tmp_path):
+    def run(*flags):
+        done = snakemake(tmp_path, "--configfile", write_config(tmp_path, runs=RUNS), "--cores", 2, *flags)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def contents():
+        return {file: file.read_bytes() for file in [*stamps(tmp_path), *tmp_path.glob("reports/*")]}
+
+    assert run("--dry-run").count("    output: results/cells/") == 2
+    assert "PASS: 3 PASS" in run("--no-hooks")
+    before = contents()
+    assert len(before) == 2 + 5
+    run("--touch", "--forceall")
+    assert contents() == before
+    assert trained(tmp_path, lambda: run("--forcerun", "pages"))[1] == 0
+
+
 def test_snakemake_exits_2_for_a_bad_config(tmp_path):
     (tmp_path / "windows.yaml").write_text("num_round: 3\n", "utf-16")
     done = snakemake(tmp_path, "--cores", 1, "--config", "file=windows.yaml")

@@ -31,7 +31,7 @@ def test_a_killed_run_keeps_its_finished_cells_leaves_nothing_running_and_resume
         process = subprocess.Popen(words, cwd=tmp_path, start_new_session=True, stderr=subprocess.PIPE, text=True)
         scratch = wait_until(lambda: note.exists() and note.read_text())
         file = wait_until(lambda: list(tmp_path.glob("results/cells/*/metrics.json")))[0]
-        assert finished.setdefault(file, file.stat().st_mtime_ns) == file.stat().st_mtime_ns
+        assert finished.setdefault(file, file.read_bytes()) == file.read_bytes()
         if number == signal.SIGINT:
             second = command(tmp_path, "run", "test.yaml")
             assert second.returncode == 2

@@ -1,29 +1,41 @@
-# `stem` is the output folder and the config's name. `touch` makes the stand-ins; see RuleInputs._stem.
+# `touch` makes the stand-ins for a name that Snakemake cannot track; see Targets.report_stem.
 rule check:
+    """Run one check on its cells' records."""
     input:
-        session.inputs.cells_of_report,
+        cells=cells_of_report,
+        started=start_unless_report_is_current,
     output:
-        report(touch("{stem}_{kind,run|differential|determinism|metamorphic}.json"), category="Checks"),
+        report(touch(f"{REPORT}_{{kind}}.json"), category="Checks"),
+    log:
+        "results/logs/check_{kind}.log",
     localrule: True
     run:
-        session.write_report(wildcards.kind)
+        reporter.write_report(wildcards.kind, log[0])
 
 
 rule pages:
+    """Render all the JSON reports."""
     input:
-        session.inputs.reports,
+        reports=json_reports,
+        started=start_unless_pages_exist,
     output:
-        html=report(touch("{stem}.html"), category="Report"),
-        csv=report(touch("{stem}.csv"), category="Exports"),
-        junit=report(touch("{stem}.junit.xml"), category="Exports"),
+        html=report(touch(f"{REPORT}.html"), category="Report"),
+        csv=report(touch(f"{REPORT}.csv"), category="Exports"),
+        junit=report(touch(f"{REPORT}.junit.xml"), category="Exports"),
+    log:
+        "results/logs/pages.log",
     localrule: True
     run:
-        session.write_pages()
+        reporter.write_pages(log[0])
 
 
 rule metamorphic:
+    """As `all`, for the metamorphic relations alone."""
     input:
-        session.inputs.metamorphic_report,
+        started=STARTED,
+        report=metamorphic_report,
+    log:
+        "results/logs/verdict.log",
     localrule: True
     run:
-        session.conclude()
+        reporter.conclude(log[0])

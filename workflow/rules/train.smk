@@ -1,24 +1,27 @@
-# A cell reads only the spec.json in its folder, so editing the config cannot reach a queued job.
 rule train:
+    """Train and audit one cell from the spec.json in its folder, so editing the config cannot reach a queued job."""
     input:
-        session.inputs.of_cell(repeat=False),
+        data=prepared_data,
+        spec_written=start_unless_cached,
     output:
         metrics="results/cells/{cell}/metrics.json",
     log:
         "results/cells/{cell}/cell.log",
-    threads: session.inputs.resource("threads")
+    threads: cell_resource("threads")
     resources:
-        mem_mb=session.inputs.resource("mem_mb"),
-        runtime=session.inputs.resource("runtime"),
-        gpu=session.inputs.resource("gpu"),
-        simulators=session.inputs.resource("simulators"),
+        mem_mb=cell_resource("mem_mb"),
+        runtime=cell_resource("runtime"),
+        gpu=cell_resource("gpu"),
+        simulators=cell_resource("simulators"),
     run:
-        session.train(output.metrics)
+        trainer.train(output.metrics, log[0])
 
 
+# The same cell again, in a new interpreter with another hash seed.
 use rule train as repeat with:
     input:
-        session.inputs.of_cell(repeat=True),
+        data=partial(prepared_data, repeat=True),
+        spec_written=partial(start_unless_cached, repeat=True),
     output:
         metrics="results/repeats/{cell}/metrics.json",
     log:
