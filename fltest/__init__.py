@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fltest.federation.facade import Federation
     from fltest.records.cells import read_cell
     from fltest.records.reports import Outcome, RunResult, read_report
+    from fltest.trace.recorder import Recorder
 
 # Imported on first use: a cell's environment has no Snakemake, and planning must not import torch.
 _HOMES = {
@@ -25,6 +26,7 @@ _HOMES = {
     "_base.hooks": ("Turn",),
     "api": ("Result", "run"),
     "config.descriptor": ("Backend", "Engine"),
+    "trace.recorder": ("Recorder",),
     "records.cells": ("read_cell",),
     "records.reports": ("Outcome", "RunResult", "read_report"),
     "federation.facade": ("Federation",),
@@ -37,6 +39,7 @@ __all__ = [
     "FLTestError",
     "Federation",
     "Outcome",
+    "Recorder",
     "Result",
     "RunResult",
     "Turn",

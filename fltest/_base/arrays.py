@@ -25,6 +25,15 @@ def float_names(weights: Weights) -> list[str]:
     return [name for name, array in weights.items() if is_float(array)]
 
 
+def to_numpy(tensor: Any) -> tuple[np.ndarray, str]:
+    """A tensor of any library as an array, and its own type. NumPy has no bfloat16; float32 holds it exactly."""
+    is_bfloat16 = "bfloat16" in str(getattr(tensor, "dtype", ""))
+    if hasattr(tensor, "detach"):
+        tensor = (tensor.float() if is_bfloat16 else tensor).detach().cpu()
+    array = np.asarray(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
+    return (array.astype(np.float32), "bfloat16") if is_bfloat16 else (array, array.dtype.name)
+
+
 def is_positional(weights: Weights) -> bool:
     """Whether these arrays were a plain list, and so are named by their places."""
     return all(name == str(place) for place, name in enumerate(weights))

@@ -52,12 +52,17 @@ def describe(finding: Finding) -> list[str]:
         expected, found = finding.expected_weights, finding.found_weights
         gap = max(abs(first - second) for first, second in zip(expected, found, strict=True))
         digits = 2 if gap >= 0.01 else 4
-        lines.append(f"expected {_weights(expected, digits)}, found {_weights(found, digits)}")
+        clients = finding.clients or []
+        named = "" if clients == list(range(len(clients))) else f"for clients {_first(list(map(str, clients)))}: "
+        lines.append(f"{named}expected {_weights(expected, digits)}, found {_weights(found, digits)}")
     if finding.error is not None:
         lines.append(f"{finding.tensor} is off by {finding.error:.2g} (bound {finding.bound:.2g})")
     return lines
 
 
 def _weights(weights: list[float], digits: int) -> str:
-    shown = " ".join(f"{weight:z.{digits}f}" for weight in weights[:MAX_WEIGHTS_SHOWN])
-    return shown + (" …" if len(weights) > MAX_WEIGHTS_SHOWN else "")
+    return _first([f"{weight:z.{digits}f}" for weight in weights])
+
+
+def _first(words: list[str]) -> str:
+    return " ".join(words[:MAX_WEIGHTS_SHOWN]) + (" …" if len(words) > MAX_WEIGHTS_SHOWN else "")

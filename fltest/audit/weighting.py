@@ -21,20 +21,31 @@ class Fit:
 
 
 def fit_shares(round: Round, expected: Expectation) -> Fit | None:
-    """None unless some weighting reproduces the result to rounding, and only one does."""
+    """None unless some weighting reproduces the result to rounding."""
     names = [name for name in round.layout.trainable if name in round.layout.floats] or round.layout.floats
     stride = sum(round.model[name].size for name in names) // MAX_ELEMENTS + 1
     before, after, bound = (
         flatten(weights, names)[::stride] for weights in (round.model, round.result, expected.bound)
     )
     updates = [flatten(reply.arrays, names)[::stride] - before for reply in round.replies]
-    basis = np.stack([*updates, before], axis=1)
-    solution, _, rank, _ = np.linalg.lstsq(basis, after - before)
-    misfit = np.abs(basis @ solution - (after - before))
-    allowed = 4 * bound * max(1.0, float(np.abs(solution).sum())) + 1e-3 * np.abs(after - before).mean()
-    if rank < basis.shape[1] or np.any(misfit > allowed):
-        return None
-    return Fit(solution[:-1], float(1 + solution[-1] - solution[:-1].sum()))
+    basis, step = np.stack([*updates, before], axis=1), after - before
+
+    def fits(solution: np.ndarray) -> bool:
+        allowed = 4 * bound * max(1.0, float(np.abs(solution).sum())) + 1e-3 * np.abs(step).mean()
+        return bool(np.all(np.abs(basis @ solution - step) <= allowed))
+
+    solution, _, rank, _ = np.linalg.lstsq(basis, step)
+    if rank == basis.shape[1] < len(basis):
+        return Fit(solution[:-1], float(1 + solution[-1] - solution[:-1].sum())) if fits(solution) else None
+    # A tiny or all-zero model does not fix the weights, but can still confirm a usual mistake.
+    return next((Fit(shares, 0.0) for shares in _usual_shares(round) if fits(np.append(shares, 0))), None)
+
+
+def _usual_shares(round: Round) -> list[np.ndarray]:
+    """The right weights; then equal ones, one client left out, one counted twice, and one alone."""
+    weights, alone = round.weights, np.eye(len(round.replies))
+    usual = [weights, np.ones_like(weights), *(weights * (1 - alone)), *(weights * (1 + alone)), *alone]
+    return [one / one.sum() for one in usual if one.sum()]
 
 
 def _clients(round: Round, chosen: np.ndarray) -> str:

@@ -2,12 +2,14 @@
 
 import sys
 from argparse import Namespace
+from pathlib import Path
 
 from fltest.config.loading import load_config
 from fltest.config.schema import Config, notices
 from fltest.pipeline.invoke import Options, run_snakemake
 from fltest.pipeline.plan import Plan
 from fltest.pipeline.request import Request
+from fltest.records.cells import TRACE_FOLDER
 
 
 def config_of(arguments: Namespace) -> Config:
@@ -22,6 +24,12 @@ def options_of(arguments: Namespace) -> Options:
 
 
 def check(arguments: Namespace) -> int:
-    plan = Plan(config_of(arguments), arguments.command, arguments.output)
+    plan = Plan(config_of(arguments), arguments.command, arguments.output, keep_trace=arguments.keep_trace)
     plan.check_runnable()
-    return run_snakemake(Request(plan, verbose=arguments.verbose), options_of(arguments))
+    status = run_snakemake(Request(plan, verbose=arguments.verbose), options_of(arguments))
+    folders = (Path(cell.folder, TRACE_FOLDER) for cell in plan.cells_for(*plan.kinds) if cell.keep_trace)
+    if traces := [folder for folder in folders if folder.exists()]:
+        print(
+            f"traces: {traces[0]}" + (f", and {len(traces) - 1} more in the other cells' folders" if traces[1:] else "")
+        )
+    return status

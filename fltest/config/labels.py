@@ -35,7 +35,9 @@ class Labeller:
         self._extra = [name for name in varying if KNOBS[name].scope == "experiment" and name not in _IN_EVERY_LABEL]
 
     def __call__(self, params: Params) -> str:
-        words = ["{dataset}/{data_distribution} {model_name} c{num_clients} r{num_rounds}".format(**params)]
+        # A recorded trace knows no data and no model.
+        words = ["{dataset}/{data_distribution} {model_name}".format(**params)] if "dataset" in params else []
+        words.append("c{num_clients} r{num_rounds}".format(**params))
         if params["strategy"] != written(DEFAULTS["strategy"]) or "strategy" in self._extra:
             words.append(show(params["strategy"]))
         words += [f"{name}={show(params[name])}" for name in self._extra if name in params and name != "strategy"]

@@ -34,6 +34,23 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
         raise ConfigError(path, f"cannot read it: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise ConfigError(path, "a config may hold 1 MB at most")
+    data, duplicates = _parse(path, content)
+    if not data:
+        raise ConfigError(path, "the file is empty; `fltest init` writes one to start from")
+    if not isinstance(data, dict):
+        raise ConfigError(path, "a config is made of `key: value` lines")
+    return data, duplicates
+
+
+def read_yaml_value(text: str, source: str) -> Any:
+    """A value as it is typed after a flag. `source` names the flag in messages."""
+    value, duplicates = _parse(source, text.encode(errors="replace"))
+    if duplicates:
+        raise ConfigError(source, *duplicates)
+    return value
+
+
+def _parse(path: Path | str, content: bytes) -> tuple[Any, list[str]]:
     try:
         _refuse_blow_up(path, content)
         duplicates = _duplicate_keys(yaml.compose(content, _TextLoader), set())
@@ -46,14 +63,10 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(path, f"not YAML in UTF-8 or UTF-16: {reason}") from None
-    if not data:
-        raise ConfigError(path, "the file is empty; `fltest init` writes one to start from")
-    if not isinstance(data, dict):
-        raise ConfigError(path, "a config is made of `key: value` lines")
     return data, duplicates
 
 
-def _refuse_blow_up(path: Path, content: bytes) -> None:
+def _refuse_blow_up(path: Path | str, content: bytes) -> None:
     """Counts the values that the aliases would expand to, without expanding them."""
     total = 0
     sizes: dict[str | None, int] = {}

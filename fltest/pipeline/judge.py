@@ -1,7 +1,6 @@
 """From a plan's stored cells to its reports."""
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from pathlib import Path
 
 from fltest._base.errors import FLTestError
@@ -9,9 +8,9 @@ from fltest._base.files import write_atomically
 from fltest.audit.outcomes import audit_outcomes
 from fltest.config.labels import Labeller
 from fltest.config.spec import aggregation_source, effective_settings, engine_name
-from fltest.pipeline.plan import KINDS, PAGES, Cell, Plan
+from fltest.pipeline.plan import KINDS, Cell, Plan
 from fltest.records.cells import FAILURE_FILE, CellRecord
-from fltest.records.reports import Outcome, Report, RunResult, read_report, summarise
+from fltest.records.reports import PAGES, Outcome, Report, RunResult, now, read_report, summarise
 from fltest.reporting.overview import Overview
 from fltest.testing.causes import group_causes
 from fltest.testing.differential import cross_framework, determinism
@@ -82,7 +81,7 @@ class Judge:
         return Report.model_validate(
             {
                 "title": f"{plan.config.name}: {kind}",
-                "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
+                "timestamp": now(),
                 "kind": kind,
                 "experiment": plan.experiment,
                 "summary": summarise(outcomes),
@@ -120,15 +119,7 @@ class Judge:
         return Overview([report for kind in kinds if (report := self.current_report(kind))])
 
     def write_pages(self) -> None:
-        # Imported here, so that a cached rerun does not pay for them.
-        from fltest.reporting.exports import junit_xml, tidy_csv
-        from fltest.reporting.page import html_page
+        """Render every current report of this config."""
+        from fltest.reporting.files import write_pages  # here, so that a cached rerun does not pay for it
 
-        overview, name, stem = self.overview(*KINDS), self._plan.config.name, self._plan.stem
-        contents: tuple[str | bytes, ...] = (
-            html_page(name, overview, Path(stem).parent),
-            tidy_csv(overview),
-            junit_xml(name, overview),
-        )
-        for suffix, content in zip(PAGES, contents, strict=True):
-            write_atomically(Path(stem + suffix), content)
+        write_pages(self._plan.config.name, self.overview(*KINDS), self._plan.stem)

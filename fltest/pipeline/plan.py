@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,11 +17,10 @@ from fltest.config.schema import Config
 from fltest.config.spec import RunSpec
 from fltest.config.sweeps import sweeps_of
 from fltest.pipeline.fingerprint import Fingerprints
-from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, CellRecord, read_cell
+from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, TRACE_FOLDER, CellRecord, read_cell
 
 RESULTS = "results"
 KINDS = ("run", "differential", "determinism", "metamorphic")
-PAGES = (".html", ".csv", ".junit.xml")
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Cell:
     name: str  # the run_id and the fingerprint
     data_key: str
     audit: bool
+    keep_trace: bool = False
     repeat: bool = False
 
     @property
@@ -45,20 +45,28 @@ class Cell:
         return f"{RESULTS}/data/{self.data_key}"
 
     def repeated(self) -> "Cell":
-        return Cell(self.spec, self.name, self.data_key, self.audit, repeat=True)
+        return replace(self, repeat=True)
 
     def lay_out(self) -> None:
         """Write spec.json. An earlier result goes first, so that it can never stand in for this attempt."""
         Path(self.metrics).unlink(missing_ok=True)
         Path(self.folder, FAILURE_FILE).unlink(missing_ok=True)
-        job = Job(spec=self.spec, data_dir=str(Path(self.data_folder).absolute()), audit=self.audit, repeat=self.repeat)
+        job = Job(
+            spec=self.spec,
+            data_dir=str(Path(self.data_folder).absolute()),
+            audit=self.audit,
+            repeat=self.repeat,
+            keep_trace=self.keep_trace,
+        )
         write_atomically(Path(self.folder, SPEC_FILE), job.model_dump_json(indent=1))
 
     def stored(self, file: str = METRICS_FILE) -> CellRecord | None:
-        """None for a file that is absent, damaged, or not this cell's."""
+        """None for a file that is absent, damaged, not this cell's, or without the trace that is asked for."""
         try:
             record = read_cell(f"{self.folder}/{file}")
         except (OSError, FLTestError):
+            return None
+        if self.keep_trace and file == METRICS_FILE and not Path(self.folder, TRACE_FOLDER).exists():
             return None
         is_whole = (record.status == "success") == (file == METRICS_FILE) and (record.audit is not None) == self.audit
         return record if is_whole and record.run_id == self.spec.run_id else None
@@ -68,10 +76,17 @@ class Plan:
     """`command` is "run", "diff", "metamorphic", or "all" for whichever checks the config names."""
 
     def __init__(
-        self, config: Config, command: str, output: str | Path = "reports", fingerprints: Fingerprints | None = None
+        self,
+        config: Config,
+        command: str,
+        output: str | Path = "reports",
+        fingerprints: Fingerprints | None = None,
+        *,
+        keep_trace: bool = False,
     ) -> None:
         self.config = config
         self.command = command
+        self._keep_trace = keep_trace
         self.stem = str(Path(output, config.name))
         self._fingerprints = fingerprints or Fingerprints()
         space = Space(config)
@@ -91,7 +106,7 @@ class Plan:
         for spec in specs:
             if spec.run_id not in cells:
                 name = f"{spec.run_id}-{prints.of(spec, audit=audit)}"
-                cells[spec.run_id] = Cell(spec, name, prints.data_key(spec), audit)
+                cells[spec.run_id] = Cell(spec, name, prints.data_key(spec), audit, self._keep_trace)
         return list(cells.values())
 
     @cached_property

@@ -8,9 +8,10 @@ from snakemake.exceptions import WorkflowError
 from fltest._base.files import check_writable, write_atomically
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.messages import Messages
-from fltest.pipeline.plan import KINDS, PAGES, Cell
+from fltest.pipeline.plan import KINDS, Cell
 from fltest.pipeline.progress import ProgressWatcher
 from fltest.pipeline.request import Request
+from fltest.records.reports import PAGES
 from fltest.reporting.terminal import counts, make_console, print_overview, say
 
 

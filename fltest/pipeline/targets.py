@@ -13,11 +13,12 @@ from fltest._base.seeds import stable_hash
 from fltest.config.job import Job
 from fltest.pipeline.fingerprint import data_source
 from fltest.pipeline.judge import Judge
-from fltest.pipeline.plan import PAGES, RESULTS, Cell
+from fltest.pipeline.plan import RESULTS, Cell
 from fltest.pipeline.request import Request
 from fltest.pipeline.resources import resources_for
 from fltest.pipeline.scheduler import is_forced
 from fltest.records.cells import SPEC_FILE
+from fltest.records.reports import PAGES
 
 OWN_FOLDER = ".snakemake/fltest"
 REQUESTED, STARTED = f"{OWN_FOLDER}/requested", f"{OWN_FOLDER}/started"

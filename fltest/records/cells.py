@@ -40,8 +40,8 @@ class CellRecord(Record):
     @model_validator(mode="after")
     def _success_has_every_round(self) -> Self:
         if self.status == "success":
-            rounds = self.params.get("num_rounds")
-            if not isinstance(rounds, int) or list(self.history) != list(range(1, rounds + 1)):
+            rounds, first = self.params.get("num_rounds"), 0 if 0 in self.history else 1  # a trace may count from 0
+            if not isinstance(rounds, int) or list(self.history) != list(range(first, first + rounds)):
                 raise ValueError("a successful run lacks a round")
             if not all("weights_digest" in metrics for metrics in (self.final, *self.history.values())):
                 raise ValueError("a round lacks its metrics")

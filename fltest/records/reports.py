@@ -1,13 +1,16 @@
 """The JSON reports, in format version 1."""
 
 from collections import Counter
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from fltest.records.cells import CellRecord
 from fltest.records.stored import FORMAT_VERSION, Record, read_stored
 
+PAGES = (".html", ".csv", ".junit.xml")  # the suffixes of what is rendered from them
 Status = Literal["PASS", "FAIL", "SKIP", "XFAIL", "XPASS"]
+TRACE_ENGINE = "trace"  # of a run that was recorded elsewhere, and only audited here
 
 
 class RunResult(CellRecord):
@@ -62,6 +65,11 @@ class Report(Record):
     causes: list[Cause] = []
     pitfalls: list[Pitfall] = []
     runs: list[RunResult]
+
+
+def now() -> str:
+    """A report's timestamp."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def summarise(outcomes: list[Outcome]) -> dict[str, int]:

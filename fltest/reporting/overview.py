@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from fltest.config.labels import show
 from fltest.records.cells import ARRAYS_FOLDER, LOG_FILE
-from fltest.records.reports import Outcome, Report, RunResult, summarise
+from fltest.records.reports import TRACE_ENGINE, Outcome, Report, RunResult, summarise
 from fltest.testing.causes import group_causes
+from fltest.trace.format import round_folder
 
 MARKS = {"PASS": "✓", "FAIL": "✗", "SKIP": "–", "XFAIL": "≈", "XPASS": "!"}
 _SEVERITY = ["SKIP", "PASS", "XPASS", "XFAIL", "FAIL"]
@@ -83,6 +85,9 @@ class Overview:
         runs = [self.runs[run_id] for run_id in outcome.evidence["run_ids"]]
         if crashed := [run for run in runs if run.status != "success"]:
             return f"read {crashed[0].folder}/{LOG_FILE}; the cell is tried again on the next run"
+        if runs[0].engine == TRACE_ENGINE:
+            arrays = round_folder(Path(runs[0].folder), outcome.evidence["round"])
+            return f"the round's arrays are in {arrays}; if the server runs another algorithm, name it with --strategy"
         if outcome.test_type == "audit":
             return f"`fltest shrink` makes a minimal config; the round's arrays are in {runs[0].folder}/{ARRAYS_FOLDER}"
         if outcome.evidence["cause"] == "cell_failed":

@@ -104,8 +104,9 @@ def _curves(run: RunResult) -> dict[str, Any]:
     return {
         "name": run.run_name,
         "rounds": list(run.history),
-        **{metric: [metrics[metric] for metrics in run.history.values()] for metric in ("accuracy", "loss")},
+        **{metric: [metrics.get(metric) for metrics in run.history.values()] for metric in ("accuracy", "loss")},
         "errors": audit.error_over_bound if audit and finding else None,
+        "clients": finding.clients if finding else None,
         "expected": finding.expected_weights if finding else None,
         "found": finding.found_weights if finding else None,
     }

@@ -104,7 +104,7 @@ def _print_runs(console: Console, overview: Overview) -> None:
 
     runs = sorted(overview.runs.values(), key=lambda run: status(run) == "FAIL")
     extra = ("attack_success_rate", "per_client_acc_min", "reconstruction_psnr", "membership_inference_auc")
-    metrics = ["accuracy", "loss", *(name for name in extra if any(name in run.final for run in runs))]
+    metrics = [name for name in ("accuracy", "loss", *extra) if any(name in run.final for run in runs)]
     rows = [
         [
             run.run_name + (" (supplied)" if run.aggregation == "supplied" else ""),

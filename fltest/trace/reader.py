@@ -62,10 +62,13 @@ class Trace:
         names = (path.name.removeprefix(ROUND_PREFIX) for path in self.folder.glob(f"{ROUND_PREFIX}*"))
         numbers = [int(name) for name in names if name.isdecimal()] or [1]
         model = self.initial
-        for number in range(min(*numbers, 1), max(numbers) + 1):
+        for number in range(min(*numbers, 1), max(*numbers, self.header.rounds or 0) + 1):
+            folder = round_folder(self.folder, number)
+            if not any(folder.glob(f"{REPLY_PREFIX}*")):
+                raise FLTestError(
+                    f"{folder} {'holds no reply' if folder.exists() else 'is missing'}: the trace is cut short"
+                )
             round = self.round(number, model)
-            if not round.deliveries:
-                raise FLTestError(f"{round_folder(self.folder, number)} holds no reply: the trace is incomplete")
             yield round
             model = round.result
 

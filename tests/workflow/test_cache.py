@@ -95,6 +95,20 @@ def test_a_repeat_has_another_hash_seed_and_a_failed_check_exits_1_from_snakemak
         assert (outcome.status, outcome.evidence["first_differing_round"]) == ("FAIL", 2)
 
 
+def test_a_kept_trace_gives_the_cells_own_verdict_again(tmp_path):
+    config = write_config(tmp_path, strategy="fedprox", runs=["flwr"])
+    assert command(tmp_path, "run", config).returncode == 0
+    assert not list(tmp_path.rglob("*.safetensors"))
+    for expected in (1, 0):
+        done, count = trained(tmp_path, lambda: command(tmp_path, "run", config, "--keep-trace"))
+        assert (done.returncode, count) == (0, expected)
+    trace = done.stdout.splitlines()[-1].removeprefix("traces: ")
+    assert command(tmp_path, "audit", trace, "--strategy", "fedprox").returncode == 0
+    again, cell = (read_report(tmp_path / "reports" / name).runs[0] for name in ("trace_audit.json", "test_run.json"))
+    assert again.audit.error_over_bound == cell.audit.error_over_bound
+    assert "trained with proximal_mu 0.1, not 0" in command(tmp_path, "audit", trace).stdout
+
+
 def test_snakemakes_own_options_work_and_lose_nothing(tmp_path):
     def run(*flags):
         done = snakemake(tmp_path, "--configfile", write_config(tmp_path, runs=RUNS), "--cores", 2, *flags)

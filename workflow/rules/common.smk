@@ -3,7 +3,7 @@ import sys
 from functools import partial
 
 from fltest.config.datasets import ARRAYS
-from fltest.pipeline.plan import PAGES
+from fltest.records.reports import PAGES
 from fltest.pipeline.session import Session
 from fltest.pipeline.targets import REQUESTED, STARTED
 

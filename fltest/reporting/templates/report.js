@@ -23,13 +23,14 @@ const CHARTS = {
     const error = { name: "error", x, y, mode: "lines+markers", line: { color: "#b3261e" } };
     return { traces: [error, bound], x: "round", y: "audit error ÷ bound", scale: "log" };
   },
-  weights: ([run]) => ({
-    traces: [
-      { name: "expected", y: run.expected, type: "bar", marker: { color: "#7f93ab" } },
-      { name: "found", y: run.found, type: "bar", marker: { color: "#b3261e", pattern: { shape: "/" } } },
-    ],
-    x: "client", y: "weight in the aggregate",
-  }),
+  weights([run]) {
+    const x = run.clients?.map((client) => asText(String(client)));
+    const traces = [
+      { name: "expected", x, y: run.expected, type: "bar", marker: { color: "#7f93ab" } },
+      { name: "found", x, y: run.found, type: "bar", marker: { color: "#b3261e", pattern: { shape: "/" } } },
+    ];
+    return { traces, x: "client", y: "weight in the aggregate", xScale: "category" };
+  },
 };
 
 function draw(element) {
@@ -38,7 +39,7 @@ function draw(element) {
   Plotly.newPlot(element, chart.traces, {
     margin: { t: 30, r: 10, b: 40, l: 60 }, showlegend: true, legend: { orientation: "h", y: 1.15 },
     paper_bgcolor: "rgba(0,0,0,0)",
-    xaxis: { title: { text: chart.x }, dtick: Math.max(1, Math.ceil(points / 12)) },
+    xaxis: { title: { text: chart.x }, type: chart.xScale ?? "linear", dtick: Math.max(1, Math.ceil(points / 12)) },
     yaxis: { title: { text: chart.y }, type: chart.scale ?? "linear", exponentformat: "power" },
   }, { displayModeBar: false });
 }

@@ -1,0 +1,81 @@
+"""The public way to write a trace."""
+
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fltest._base.arrays import Weights, to_numpy
+from fltest._base.errors import FLTestError
+from fltest._base.rounds import ClientId
+from fltest.trace.format import (
+    AGGREGATE_FILE,
+    HEADER_FILE,
+    RECEIVED_FILE,
+    SENT_FILE,
+    TRACE_VERSION,
+    Header,
+    ReplyEntry,
+    round_folder,
+)
+from fltest.trace.writer import write_aggregate, write_reply, write_start
+
+Arrays = Mapping[str, Any] | Iterable[Any]
+
+
+class Recorder:
+    """Writes what a federation does to a folder, for `fltest audit`. Each process may make its own for one folder.
+
+    Arrays are a mapping of names to NumPy arrays or torch tensors, or a plain list. They are written at once.
+    """
+
+    def __init__(self, folder: str | Path) -> None:
+        self._folder = Path(folder).absolute()
+
+    def initial(self, arrays: Arrays, *, trainable: Iterable[str | int] | None = None) -> None:
+        """Record the model before the first round. `trainable` names the tensors that a server optimizer steps."""
+        if (self._folder / HEADER_FILE).exists():
+            raise FLTestError(f"{self._folder} already holds a trace; delete it, or give another folder")
+        model, dtypes = _converted(arrays)
+        names = None if trainable is None else [str(name) for name in trainable]
+        if unknown := [name for name in names or () if name not in model]:
+            raise FLTestError(f"trainable names {unknown[0]}, which is no tensor of the model")
+        write_start(self._folder, Header(format_version=TRACE_VERSION, dtypes=dtypes, trainable=names), model)
+
+    def reply(self, round: int, client: ClientId, received: Arrays, sent: Arrays, weight: float) -> None:
+        """Record the model that a client received, the whole model that it sent back, and its example count."""
+        if not 0 <= float(weight) < math.inf:
+            raise FLTestError(f"client {client}'s weight must be a finite number of 0 or more, not {weight}")
+        name = int(client) if isinstance(client, int | np.integer) else str(client)
+        files = {RECEIVED_FILE: _converted(received)[0], SENT_FILE: _converted(sent)[0]}
+        write_reply(self._folder, _number(round), ReplyEntry(client=name, weight=float(weight)), files)
+
+    def aggregate(self, round: int, arrays: Arrays) -> None:
+        """Record the new global model that the server made of this round's replies."""
+        if (round_folder(self._folder, _number(round)) / AGGREGATE_FILE).exists():
+            raise FLTestError(f"{self._folder} already holds the aggregate of round {round}")
+        write_aggregate(self._folder, _number(round), _converted(arrays)[0])
+
+
+def _number(round: int) -> int:
+    if not hasattr(round, "__index__") or round < 0:
+        raise FLTestError(f"a round is a whole number, counted from 0 or from 1, not {round!r}")
+    return operator.index(round)
+
+
+def _converted(arrays: Arrays) -> tuple[Weights, dict[str, str]]:
+    """The tensors as NumPy arrays, and the type that each had."""
+    if hasattr(arrays, "shape"):
+        arrays = [arrays]
+    model, dtypes = {}, {}
+    for key, tensor in arrays.items() if isinstance(arrays, Mapping) else enumerate(arrays):
+        array, dtypes[str(key)] = to_numpy(tensor)
+        if array.dtype.kind not in "biuf" or array.itemsize > 8:
+            raise FLTestError(f"{key} must hold real numbers or booleans, not {array.dtype}")
+        model[str(key)] = array
+    if not model:
+        raise FLTestError("the model has no tensor; a generator such as `parameters()` can be read only once")
+    return model, dtypes
