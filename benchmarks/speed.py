@@ -8,6 +8,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +52,7 @@ def grid(folder: Path) -> None:
     before = floor_seconds(folder, 20)
     took = timed(folder, "fltest", "diff", config, "--cores", CORES).seconds
     floor = 240 * statistics.mean([before, floor_seconds(folder, 20)]) / CORES
-    row("240 in-process cells ÷ the floor", f"{took:.0f} s, {floor:.0f} s", took / floor, 1.5)
+    row("240 in-process cells ÷ the floor", f"{took:.0f} s, {floor:.0f} s", took / floor, 1.25)
     both = 240 * floor_seconds(folder, 20, processes=CORES) / CORES
     row("The same ÷ the floor run on both cores at once", f"{took:.0f} s, {both:.0f} s", took / both, None)
     runs = read_report(folder / "reports" / "grid_run.json").runs
@@ -74,10 +76,15 @@ def simulators(folder: Path) -> None:
     timed(folder, "fltest", "run", write_config(folder, "data", **CELL | {"runs": ["reference"], "seed": 1000}))
     took = timed(folder, "fltest", "diff", write_config(folder, "three", **CELL), "--cores", CORES).seconds
     stock = {"model_name": "stock.py:mlp", "runs": ["reference", "stock.py:flower", "stock.py:nvflare"]}
-    data, baseline = next(folder.glob("results/data/doubled-*")), 0.0
+    data, cells = next(folder.glob("results/data/doubled-*")), []
     for spec in expand_run_specs(load_config(folder / write_config(folder, "stock", **CELL | stock))):
-        (folder / "spec.json").write_text(Job(spec=spec, data_dir=str(data), audit=False).model_dump_json())
-        baseline += timed(folder, "python", "-m", "fltest.cell", folder).seconds
+        cells.append(folder / spec.run_id)
+        cells[-1].mkdir()
+        (cells[-1] / "spec.json").write_text(Job(spec=spec, data_dir=str(data), audit=False).model_dump_json())
+    start = time.perf_counter()
+    with ThreadPoolExecutor(CORES) as pool:  # the longest first, which is the best order for the baseline
+        list(pool.map(lambda cell: timed(cell, "python", "-m", "fltest.cell", cell), reversed(cells)))
+    baseline = time.perf_counter() - start
     row("Three-way on the simulators ÷ three stock runs", f"{took:.0f} s, {baseline:.0f} s", took / baseline, 0.6)
 
 

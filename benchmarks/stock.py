@@ -23,5 +23,5 @@ def flower(federation: Federation) -> None:
 def nvflare(federation: Federation) -> None:
     from fltest.frameworks.nvflare import server, simulator
 
-    with patch.object(simulator, "TUNING", {}), patch.object(server, "POLL_SECONDS", 0.5):
-        simulator.run_in_simulator(federation)
+    with patch.object(server, "POLL_SECONDS", 0.5):  # the controller's default
+        simulator.simulate(simulator.build_job(federation), federation)

@@ -24,20 +24,21 @@ from fltest.frameworks.nvflare.server import (
 
 JOB_NAME = "fltest"
 SITE_SCRIPT = Path(__file__).with_name("site_script.py")
-TUNING = {
-    "server": {"server": {"task_request_interval": POLL_SECONDS}},
-    "clients": {"default_task_fetch_interval": POLL_SECONDS},
-}
 
 
 def run_in_simulator(federation: Federation) -> None:
+    """Run the cell's job, with sites that ask for a task often: a round here takes less than NVFlare's default wait."""
+    job = build_job(federation)
+    job.to_server({"server": {"task_request_interval": POLL_SECONDS}})
+    job.to_clients({"default_task_fetch_interval": POLL_SECONDS})
+    simulate(job, federation)
+
+
+def simulate(job: Any, federation: Federation) -> None:
+    """Export a job and run it to its end."""
     scratch, clients = federation.scratch, federation.spec.num_clients
-    job = _job(federation)
     job.set_app_packages(["fltest"])  # installed, so not to be copied into the job
     job.to_server(RoundListener(str(scratch)), id="round_listener")
-    if TUNING:
-        job.to_server(TUNING["server"])
-        job.to_clients(TUNING["clients"])
     job.export_job(str(scratch / "jobs"))
     # The simulator runs its server in a child process; a fork spares it the imports. CUDA cannot be forked.
     multiprocessing.set_start_method("fork" if federation.spec.device == "cpu" else "spawn", force=True)
@@ -53,9 +54,10 @@ def run_in_simulator(federation: Federation) -> None:
         raise FLTestError(f"NVFlare's simulator ended with status {status}")
 
 
-def _job(federation: Federation) -> Any:
+def build_job(federation: Federation) -> Any:
+    """The FedOpt recipe's job, or one around the FedAvg controller."""
     spec, scratch = federation.spec, str(federation.scratch)
-    # A job keeps a model's class and drops its weights, so they summed_lr as a checkpoint.
+    # A job keeps a model's class and drops its weights, so they travel as a checkpoint.
     checkpoint = str(federation.scratch / "initial.pt")
     torch.save({name: torch.from_numpy(array) for name, array in federation.initial_weights().items()}, checkpoint)
     script = federation.scratch / SITE_SCRIPT.name
