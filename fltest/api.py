@@ -15,15 +15,19 @@ from fltest.records.reports import Outcome, RunResult
 
 @dataclass(frozen=True)
 class Result:
+    """Every outcome and run of one call of `run`."""
+
     outcomes: list[Outcome]
     runs: list[RunResult]
 
     @property
     def failures(self) -> list[Outcome]:
+        """The outcomes whose status is FAIL."""
         return [outcome for outcome in self.outcomes if outcome.status == "FAIL"]
 
     @property
     def passed(self) -> bool:
+        """Whether the command would have exited 0."""
         return not self.failures
 
 

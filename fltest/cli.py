@@ -62,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
     arguments = _parser().parse_args(argv)
     module, _, function = arguments.handler.partition(":")
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -18,10 +18,12 @@ class Examples(NamedTuple):
 
 
 def is_float(array: np.ndarray) -> bool:
+    """Whether it holds floating-point numbers."""
     return array.dtype.kind == "f"
 
 
 def float_names(weights: Weights) -> list[str]:
+    """The names of the floating-point tensors."""
     return [name for name, array in weights.items() if is_float(array)]
 
 
@@ -40,6 +42,7 @@ def is_positional(weights: Weights) -> bool:
 
 
 def copied(weights: Mapping[str, Any]) -> Weights:
+    """A copy that shares no memory with the original."""
     return {name: np.array(array) for name, array in weights.items()}
 
 
@@ -67,6 +70,7 @@ def layout_problem(weights: Weights, template: Weights) -> tuple[str, str] | Non
 
 
 def digest(weights: Weights) -> str:
+    """A short hash of the names and every bit of the values."""
     hasher = hashlib.blake2b(digest_size=8)
     for name in sorted(weights):
         hasher.update(name.encode())
@@ -75,10 +79,12 @@ def digest(weights: Weights) -> str:
 
 
 def flatten(weights: Weights, names: Iterable[str]) -> np.ndarray:
+    """The tensors named, as one float64 vector."""
     return np.concatenate([np.ravel(weights[name]) for name in names], dtype=np.float64)
 
 
 def update_norm(trained: Weights, received: Weights, names: Iterable[str]) -> float:
+    """The L2 norm of the update, over the tensors named."""
     steps = (np.subtract(trained[name], received[name], dtype=np.float64).ravel() for name in names)
     return math.sqrt(sum(float(step @ step) for step in steps))
 
@@ -92,8 +98,10 @@ def map_floats(weights: Weights, change: Callable[[str, np.ndarray], np.ndarray]
 
 
 def scale_update(trained: Weights, received: Weights, factor: float) -> Weights:
+    """The model whose update is `factor` times as long."""
     return map_floats(trained, lambda name, array: received[name] + factor * (array - received[name]))
 
 
 def add_noise(weights: Weights, sigma: float, rng: "np.random.Generator") -> Weights:
+    """The model with Gaussian noise on its floating-point tensors."""
     return map_floats(weights, lambda _, array: array + rng.normal(0, sigma, array.shape))

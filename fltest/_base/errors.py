@@ -20,6 +20,7 @@ class ConfigError(FLTestError):
 
 
 def plain_message(error: FLTestError | OSError) -> str:
+    """The error as a line for the user."""
     if isinstance(error, FLTestError):
         return str(error)
     place = f"cannot use {error.filename}: " if error.filename else "cannot write: "

@@ -18,6 +18,7 @@ class UnknownKey:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
+    """Advice for an unknown word: the closest known one, or all of them."""
     by_folded = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_folded, n=1)
     if close:
@@ -78,6 +79,7 @@ class OneOf:
         self._spellings |= {_fold(alias): name for alias, name in (aliases or {}).items()}
 
     def read(self, text: str) -> str:
+        """The name that a text stands for, or a ValueError with a suggestion."""
         text = text.strip()
         if self.or_path and re.match(self.or_path, text):
             return text.replace("\\", "/").removeprefix("./")

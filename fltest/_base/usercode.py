@@ -17,10 +17,12 @@ from fltest._base.seeds import stable_hash
 
 
 def is_reference(text: str) -> bool:
+    """Whether the text names code, and not a built-in."""
     return re.match(CODE_REFERENCE, text) is not None
 
 
 def locate(reference: str, base_dir: str) -> Path:
+    """The file that a reference names."""
     place = reference.rpartition(":")[0]
     if not place.endswith(".py"):
         file = _find_module(place, Path(base_dir), installed=True)
@@ -75,6 +77,7 @@ def source_digest(reference: str, base_dir: str) -> str:
 
 
 def load(reference: str, base_dir: str) -> Any:
+    """Import the file or module, and return what the reference names in it."""
     place, _, name = reference.rpartition(":")
     file = locate(reference, base_dir)
     folder = str(file.parent) if place.endswith(".py") else base_dir

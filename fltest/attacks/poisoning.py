@@ -46,6 +46,7 @@ class Backdoor(Params):
         return None
 
     def patched(self, images: np.ndarray) -> np.ndarray:
+        """A copy of the images with the trigger on each."""
         images = images.copy()
         images[..., -self.patch_size :, -self.patch_size :] = self.patch_value
         return images

@@ -9,6 +9,8 @@ from fltest._base.model import Count, Natural, OneOf, Positive
 
 
 class PrivacyAttack(Params):
+    """An attack on one client's data. It only observes, and changes no weight."""
+
     target_client: Natural = 0
 
     def clash(self, facts: RunFacts) -> str | None:
@@ -40,6 +42,7 @@ class MembershipInference(PrivacyAttack):
     max_samples: Count = 512
 
     def score(self, member_losses: np.ndarray, other_losses: np.ndarray) -> dict[str, float]:
+        """How well the loss tells members from others."""
         others = np.sort(other_losses)
         not_above = np.searchsorted(others, member_losses, "right")
         below = np.searchsorted(others, member_losses, "left")

@@ -30,6 +30,7 @@ class Mismatch:
 
     @property
     def found(self) -> Weights:
+        """The round's result."""
         return self.round.result
 
     def mistakes(self) -> Iterator[Mistake]:
@@ -43,13 +44,16 @@ class Mismatch:
 
     @property
     def names(self) -> list[str]:
+        """The tensors that are off, worst first."""
         return [gap.tensor for gap in self.failing]
 
     @cached_property
     def fit(self) -> Fit | None:
+        """The client weights that reproduce the result, if the rule has any."""
         return None if self.expected.shares is None else fit_shares(self.round, self.expected)
 
     def matches(self, name: str, value: np.ndarray, bound: np.ndarray | None = None) -> bool:
+        """Whether one tensor of the result is this value, to rounding."""
         found = self.found[name]
         bound = self.expected.bound[name] if bound is None else bound
         return found.shape == np.shape(value) and tensor_gap(name, found, value, bound, whole=False).ratio <= 2

@@ -21,6 +21,7 @@ class Gap:
 
 
 def tensor_gap(name: str, found: np.ndarray, value: np.ndarray, bound: np.ndarray, *, whole: bool) -> Gap:
+    """The gap of one tensor. `whole` is for integer buffers."""
     errors = np.abs(np.ravel(found) - np.ravel(value))
     bounds = np.ravel(bound)
     if whole:
@@ -51,10 +52,12 @@ NOISE_DEVIATION = "the residual's deviation"
 
 
 def residual(found: Weights, expected: Expectation, names: list[str]) -> np.ndarray:
+    """What is left of the result without the expected value, as one vector."""
     return flatten(found, names) - flatten(expected.value, names)
 
 
 def noise_gaps(found: Weights, expected: Expectation, names: list[str]) -> list[Gap]:
+    """How far the residual's mean and deviation are from the defined noise's."""
     rest, sigma = residual(found, expected, names), expected.noise
     rounding = math.sqrt(np.mean(flatten(expected.bound, names) ** 2)) + EPSILON * sigma
     mean, deviation = abs(float(rest.mean())), math.sqrt(np.mean(rest**2))

@@ -47,6 +47,7 @@ def _crash_cause(run: RunResult) -> str:
 
 
 def describe(finding: Finding) -> list[str]:
+    """A finding as lines for the user."""
     lines = [f"round {finding.round}, {finding.stage}: {finding.message}"]
     if finding.expected_weights and finding.found_weights:
         expected, found = finding.expected_weights, finding.found_weights

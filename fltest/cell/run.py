@@ -136,4 +136,5 @@ def _store(record: CellRecord, scratch: Path, folder: Path) -> None:
 
 
 def run_forked(folder: Path, lifeline: Any) -> None:
+    """The fork server's entry: run the cell and exit with its status."""
     sys.exit(run_cell(folder, lifeline))

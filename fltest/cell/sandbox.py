@@ -30,6 +30,7 @@ def make_scratch() -> Path:
 
 
 def enter_sandbox(scratch: Path) -> None:
+    """Point this process's home, temporary and working folders into the scratch folder."""
     home, temporary = scratch / "home", scratch / "tmp"
     home.mkdir()
     temporary.mkdir()

@@ -13,6 +13,7 @@ from fltest.records.cells import TRACE_FOLDER
 
 
 def config_of(arguments: Namespace) -> Config:
+    """Load the command's config, and print its notices."""
     config = load_config(arguments.config)
     for notice in notices(config):
         print(notice, file=sys.stderr)
@@ -20,10 +21,12 @@ def config_of(arguments: Namespace) -> Config:
 
 
 def options_of(arguments: Namespace) -> Options:
+    """The flags that are passed on to Snakemake."""
     return Options(cores=arguments.cores, fresh=arguments.fresh, profile=arguments.profile)
 
 
 def check(arguments: Namespace) -> int:
+    """Train what is not cached, and run the command's checks."""
     plan = Plan(config_of(arguments), arguments.command, arguments.output, keep_trace=arguments.keep_trace)
     plan.check_runnable()
     status = run_snakemake(Request(plan, verbose=arguments.verbose), options_of(arguments))

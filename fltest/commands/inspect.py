@@ -29,6 +29,7 @@ MAX_ROWS = 40
 
 
 def plan(arguments: Namespace) -> int:
+    """Print the grid, and which cells are cached."""
     planned, console = Plan(config_of(arguments), "all"), make_console()
     cells = planned.cells_for(*planned.kinds)
     cached = {cell.folder for cell in cells if cell.stored()}
@@ -51,6 +52,7 @@ def plan(arguments: Namespace) -> int:
 
 
 def pitfalls(arguments: Namespace) -> int:
+    """Print what the experiment cannot show."""
     config = config_of(arguments)
     found = find_pitfalls(config, expand_run_specs(config))
     print_pitfalls(make_console(), found)
@@ -58,6 +60,7 @@ def pitfalls(arguments: Namespace) -> int:
 
 
 def catalog(arguments: Namespace) -> int:
+    """Print everything that a config can name."""
     console, versions = make_console(), installed_versions()
     frameworks = {name: backend.framework for name, backend in backends().items() if backend.framework}
     rows = [["", *(versions.get(distribution, "not installed") for distribution in frameworks.values()), ""]]
@@ -88,6 +91,7 @@ def catalog(arguments: Namespace) -> int:
 
 
 def init(arguments: Namespace) -> int:
+    """Write the default config, unless the file exists."""
     try:
         with Path(arguments.config).open("xb") as file:
             file.write(DEFAULT_CONFIG.read_bytes())
@@ -98,5 +102,6 @@ def init(arguments: Namespace) -> int:
 
 
 def schema(arguments: Namespace) -> int:
+    """Print the config's JSON Schema."""
     print(json.dumps(json_schema(), indent=1))
     return 0

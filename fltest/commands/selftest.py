@@ -64,11 +64,13 @@ class Trial:
 
     @property
     def found(self) -> tuple[int, str, str] | None:
+        """The round, stage and cause of the audit's first finding."""
         finding = self.run.audit and self.run.audit.finding
         return (finding.round, finding.stage, finding.cause) if finding else None
 
     @property
     def is_right(self) -> bool:
+        """Whether the audit said exactly what it must."""
         if self.fault is None:
             return self.run.status == "success" and not self.found and not self.parity_fails
         return self.found == FAULTS[self.fault]
@@ -87,6 +89,7 @@ def run_trials(cases: Sequence[tuple[str, str | None]], options: Options, *, ver
 
 
 def selftest(arguments: Namespace) -> int:
+    """Run every fault on every installed framework, and print the table."""
     frameworks = [name for name in PLANTED_IN if name in installed_versions()]
     if not frameworks:
         raise FLTestError("selftest needs a framework: python -m pip install 'flwr[simulation]' nvflare")

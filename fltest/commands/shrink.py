@@ -19,6 +19,7 @@ from fltest.shrinking.search import Shrinker, distinct_failures
 
 
 def shrink(arguments: Namespace) -> int:
+    """Write a minimal config for each distinct failure."""
     config, console, options = config_of(arguments), make_console(), options_of(arguments)
     plan = Plan(config, "diff")
     if problems := plan.missing_packages():

@@ -40,6 +40,8 @@ Framework = Annotated[str, OneOf("framework", backends(), aliases(), or_path=COD
 
 
 class Block(Model):
+    """A block that may be written as a bare key."""
+
     @model_validator(mode="before")
     @classmethod
     def _from_bare_key(cls, data: Any) -> Any:
@@ -47,12 +49,16 @@ class Block(Model):
 
 
 class Determinism(Block):
+    """Train each cell twice, and compare."""
+
     enabled: bool = True
     metric: Metric = "accuracy"
     tolerance: NonNegative = 1e-4
 
 
 class Differential(Block):
+    """Compare the runs that should agree."""
+
     enabled: bool = True
     mode: Annotated[str, OneOf("mode", ["cross_framework", "determinism"])] = "cross_framework"
     metric: Metric = "accuracy"
@@ -60,16 +66,21 @@ class Differential(Block):
 
     @property
     def limit(self) -> float:
+        """The tolerance, or the mode's default."""
         if self.tolerance is not None:
             return self.tolerance
         return Determinism().tolerance if self.mode == "determinism" else 0.05
 
 
 class AuditSwitch(Block):
+    """Check every round against the strategy's definition."""
+
     enabled: bool = True
 
 
 class Relation(Model):
+    """How a metric must respond as one parameter moves."""
+
     relation: Annotated[str, OneOf("relation", RELATIONS)]
     parameter: str | None = None
     values: Annotated[list[Any], Field(min_length=2)]
@@ -86,10 +97,12 @@ class Relation(Model):
 
     @property
     def swept(self) -> str:
+        """The parameter that moves."""
         return self.parameter or RELATIONS[self.relation][0] or ""
 
     @property
     def direction(self) -> str | None:
+        """The way that the metric must not move against."""
         return self.expect or RELATIONS[self.relation][1]
 
 
@@ -103,6 +116,8 @@ class Expected(Model):
 
 
 class Testing(Block):
+    """The checks to run."""
+
     differential: Differential = Differential()
     determinism: Determinism = Determinism(enabled=False)
     audit: AuditSwitch = AuditSwitch()
@@ -111,6 +126,8 @@ class Testing(Block):
 
 
 class Fuzz(Block):
+    """Which combinations of the lists are run."""
+
     method: Annotated[str, OneOf("method", ["grid", "pairwise", "random"])] = "grid"
     strength: Annotated[Count, Field(le=4)] = 2
     budget: Count | None = None

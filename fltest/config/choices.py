@@ -36,6 +36,8 @@ def _with_types(value: Any) -> Any:
 
 
 class Choice(Model):
+    """A name from a catalog, with every parameter filled in."""
+
     catalog: ClassVar[Mapping[str, type[Params]]]
 
     name: str
@@ -82,6 +84,8 @@ class Choice(Model):
 
 
 class StrategyChoice(Choice):
+    """An aggregation strategy."""
+
     catalog = STRATEGIES
     name: Annotated[str, OneOf("strategy", STRATEGIES)]
 
@@ -91,6 +95,8 @@ class StrategyChoice(Choice):
 
 
 class AttackChoice(Choice):
+    """An attack, and the clients that carry it out."""
+
     catalog = ATTACKS
     name: Annotated[str, OneOf("attack", ATTACKS, or_path=CODE_REFERENCE)]
     target_clients: (
@@ -105,5 +111,7 @@ class AttackChoice(Choice):
 
 
 class DefenseChoice(Choice):
+    """A defense."""
+
     catalog = DEFENSES
     name: Annotated[str, OneOf("defense", DEFENSES, or_path=CODE_REFERENCE)]

@@ -17,6 +17,8 @@ BUNDLED_FILE = Path(__file__).parents[1] / "bundled" / f"{BUNDLED}.npz"
 
 @dataclass(frozen=True)
 class Dataset:
+    """A dataset's shape, and where its files lie."""
+
     channels: int  # for flat features, their number
     num_classes: int
     has_images: bool = True
@@ -87,6 +89,7 @@ DATASETS = {
 
 
 def describe_dataset(name: str, base_dir: str) -> Dataset:
+    """A built-in dataset's facts, or those of a user's file."""
     if name in DATASETS:
         return DATASETS[name]
     file = Path(base_dir, name)
@@ -125,6 +128,7 @@ def read_npz(file: Path) -> dict[str, np.ndarray]:
 
 
 def channels_first(x: np.ndarray) -> np.ndarray:
+    """Images as N×C×H×W; flat features as they are."""
     if x.ndim == 3:
         return x[:, None]
     return x.transpose(0, 3, 1, 2) if x.ndim == 4 and x.shape[3] <= x.shape[1] else x

@@ -32,6 +32,8 @@ def _with_defaults(metrics: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Knobs(Model):
+    """The settings of one run."""
+
     dataset: Annotated[
         str, OneOf("dataset", DATASETS, or_path=DATA_FILE), Knob(f"{', '.join(DATASETS)}, or my_data.npz", fuzz=True)
     ] = "mnist"
@@ -108,6 +110,7 @@ FUZZABLE_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.fuzz)
 
 
 def knob_type(name: str) -> Any:
+    """A knob's annotation, with its constraints."""
     field = Knobs.model_fields[name]
     return Annotated[field.annotation, *field.metadata]
 

@@ -11,6 +11,7 @@ _IN_EVERY_LABEL = ("dataset", "data_distribution", "model_name", "num_clients", 
 
 
 def show(value: Any) -> str:
+    """A knob's value in a few words."""
     if isinstance(value, list):
         return "+".join(map(show, value)) or "none"
     if isinstance(value, dict) and "name" in value:

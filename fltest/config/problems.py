@@ -16,6 +16,7 @@ from fltest.config.sweeps import sweeps_of
 
 
 def field_problems(error: ValidationError, data: Any = None) -> list[str]:
+    """A line for each value that pydantic refused."""
     return [f"{_place(item['loc'], data)}: {_reason(item)}" for item in error.errors()]
 
 

@@ -69,6 +69,7 @@ def build_spec(config: Config, run_name: str, run: Run, knobs: dict[str, Any]) -
 
 
 def problems_of(config: Config, run: Run, knobs: dict[str, Any]) -> list[str]:
+    """Why a run cannot go with these knobs; empty if it can."""
     try:
         return list(clashes(build_spec(config, run.framework, run, knobs)))
     except FLTestError as error:

@@ -35,13 +35,16 @@ class Space:
         self._problems: dict[tuple[int, ...], list[str]] = {}
 
     def knobs(self, row: Row) -> dict[str, Any]:
+        """The knob values of one row."""
         return self._shared | {name: self.axes[name][place] for name, place in row.items()}
 
     def product(self, names: list[str] | tuple[str, ...]) -> Iterator[Row]:
+        """Every combination of these knobs."""
         for places in itertools.product(*(range(len(self.axes[name])) for name in names)):
             yield dict(zip(names, places, strict=True))
 
     def problems(self, row: Row) -> list[str]:
+        """Why a row cannot run; empty if it can."""
         key = tuple(row[name] for name in self.constrained)
         if key not in self._problems:
             knobs = self.knobs({name: row[name] for name in self.constrained})
@@ -50,6 +53,7 @@ class Space:
         return self._problems[key]
 
     def size_problem(self) -> str | None:
+        """Why the space is too large to expand, if it is."""
         fuzz, runs = self.config.fuzz, len(self.config.runs)
         if fuzz.method == "pairwise":
             combined = math.prod(len(self.axes[name]) for name in self.constrained)
@@ -62,6 +66,7 @@ class Space:
 
     @cached_property
     def rows(self) -> list[Row]:
+        """The combinations to run."""
         if self.config.fuzz.method == "grid" or not self.axes:
             return list(self.product(list(self.axes)))
         rows = self._covering() if self.config.fuzz.method == "pairwise" else self._drawn()
@@ -111,6 +116,7 @@ class Space:
 
     @cached_property
     def tuple_count(self) -> int:
+        """How many tuples of values a covering set must hold at most."""
         sizes = [len(values) for values in self.axes.values()]
         return sum(map(math.prod, itertools.combinations(sizes, self.strength)))
 
@@ -135,6 +141,7 @@ class Space:
         return found
 
     def coverage(self) -> str:
+        """A sentence on how much of the space the rows cover."""
         method = self.config.fuzz.method
         text = f"{method}: {len(self.rows):,} of {self.size:,} configs"
         if method == "grid" or not self.axes:

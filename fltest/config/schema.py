@@ -71,6 +71,7 @@ class Run(Knobs):
         return {"framework": data} if isinstance(data, str) else data
 
     def overrides(self) -> dict[str, Any]:
+        """The knobs that this entry sets."""
         return {name: getattr(self, name) for name in KNOBS if name in self.model_fields_set}
 
 
@@ -104,11 +105,13 @@ def first_values(config: Config) -> dict[str, Any]:
 
 
 def notices(config: Config) -> list[str]:
+    """Lines on keys that are accepted and have no effect."""
     ignored = [f"{key} ({why})" for key, why in IGNORED_KEYS.items() if key in config.model_fields_set]
     return [f"no effect here: {', '.join(ignored)}"] if ignored else []
 
 
 def json_schema() -> dict[str, Any]:
+    """The config's JSON Schema."""
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Config.model_json_schema()}
 
 

@@ -14,12 +14,15 @@ from fltest.config.spec import RunSpec
 
 @dataclass(frozen=True)
 class Sweep:
+    """One relation on one run: a spec for each value."""
+
     relation: Relation
     values: list[Any]
     specs: list[RunSpec]
 
 
 def sweeps_of(config: Config, relation: Relation) -> list[Sweep]:
+    """The relation's sweep on the first run, or on each."""
     sweeps = []
     for name, run in named_runs(config)[: None if relation.frameworks == "all" else 1]:
         knobs = first_values(config) | run.overrides()

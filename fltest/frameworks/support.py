@@ -12,6 +12,7 @@ from fltest.config.spec import RunSpec
 
 @contextmanager
 def private_imports(framework: str) -> Iterator[None]:
+    """Turn a failed import of a framework's private part into advice."""
     try:
         yield
     except ImportError as error:

@@ -26,11 +26,13 @@ from fltest.config.spec import RunSpec, code_references, engine_of
 
 
 def interpreter(spec: RunSpec) -> str:
+    """The Python that runs the cell."""
     # Not resolved: an environment's python is a link, and its own path is what selects the environment.
     return os.path.normpath(Path(spec.base_dir, Path(spec.python).expanduser())) if spec.python else sys.executable
 
 
 def data_source(spec: RunSpec) -> Path:
+    """The file or torchvision root that the dataset is read from."""
     if spec.dataset == BUNDLED:
         return BUNDLED_FILE
     if spec.dataset in DATASETS:
@@ -52,6 +54,7 @@ class Fingerprints:
         self._code: dict[str, str] = {}
 
     def of(self, spec: RunSpec, *, audit: bool) -> str:
+        """The second half of the cell's folder name."""
         environment = self._environment(spec)
         sources = sources_used(spec, environment["sources"])
         references = code_references(spec)
@@ -80,6 +83,7 @@ class Fingerprints:
         return self._data_keys[key]
 
     def missing_package(self, spec: RunSpec) -> str | None:
+        """Advice, if the cell's environment lacks a package that it needs."""
         if spec.framework not in backends():
             return None
         installed = self._environment(spec)["versions"]

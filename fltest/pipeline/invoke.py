@@ -20,6 +20,8 @@ PATIENCE_SECONDS = 60  # for Snakemake to cancel its jobs
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """What a command passes on to Snakemake."""
+
     cores: int | None = None
     fresh: bool = False
     profile: str | None = None

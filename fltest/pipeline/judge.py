@@ -31,6 +31,7 @@ class Judge:
         self._reports: dict[str, Report | None] = {}
 
     def result(self, cell: Cell) -> RunResult:
+        """A cell's record, its failure, or why it left neither."""
         if cell.folder not in self._results:
             spec = cell.spec
             record = cell.stored() or cell.stored(FAILURE_FILE) or self._unfinished(cell)
@@ -60,6 +61,7 @@ class Judge:
         )
 
     def report(self, kind: str) -> Report:
+        """Run one check, with its cells' audits."""
         plan, testing = self._plan, self._plan.config.testing
         runs = [self.result(cell) for cell in (plan.points if kind == "metamorphic" else plan.grid)]
         rule: dict[str, object] = {}
@@ -94,6 +96,7 @@ class Judge:
         )
 
     def write_report(self, kind: str) -> Report:
+        """Run one check and store its report."""
         report = self.report(kind)
         write_atomically(Path(self._plan.report_path(kind)), report.model_dump_json(indent=1))
         self._reports[kind] = report
@@ -116,6 +119,7 @@ class Judge:
         self._reports[kind] = None
 
     def overview(self, *kinds: str) -> Overview:
+        """The current reports of these checks as one view."""
         return Overview([report for kind in kinds if (report := self.current_report(kind))])
 
     def write_pages(self) -> None:

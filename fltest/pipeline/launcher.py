@@ -31,6 +31,8 @@ def _worth_preloading(spec: RunSpec) -> list[str]:
 
 
 class Launcher:
+    """Starts cells, which stop when it does."""
+
     def __init__(self) -> None:
         self._is_warm = False
         # Every cell holds the reading end, and stops when the writing end closes, however this process ends.
@@ -51,6 +53,7 @@ class Launcher:
         self._is_warm = True
 
     def stop_all(self) -> None:
+        """Tell every running cell to stop."""
         self._hold.close()
 
     def run(self, folder: Path) -> int:
@@ -81,6 +84,7 @@ class Launcher:
 
 
 def describe_status(status: int, folder: Path) -> str:
+    """What a cell's exit status says, for when it could write no record."""
     if OS_ERROR_BASE < status < 255:
         return f"cannot write in {folder} or in the temporary folder: {os.strerror(status - OS_ERROR_BASE)}"
     return f"the cell's process ended with status {status}"

@@ -25,6 +25,8 @@ KINDS = ("run", "differential", "determinism", "metamorphic")
 
 @dataclass(frozen=True)
 class Cell:
+    """A spec, and its place under results/."""
+
     spec: RunSpec
     name: str  # the run_id and the fingerprint
     data_key: str
@@ -34,17 +36,21 @@ class Cell:
 
     @property
     def folder(self) -> str:
+        """Where its spec, log and record lie."""
         return f"{RESULTS}/{'repeats' if self.repeat else 'cells'}/{self.name}"
 
     @property
     def metrics(self) -> str:
+        """The path of its record."""
         return f"{self.folder}/{METRICS_FILE}"
 
     @property
     def data_folder(self) -> str:
+        """Where its prepared data lies."""
         return f"{RESULTS}/data/{self.data_key}"
 
     def repeated(self) -> "Cell":
+        """Its repeat, for determinism."""
         return replace(self, repeat=True)
 
     def lay_out(self) -> None:
@@ -111,6 +117,7 @@ class Plan:
 
     @cached_property
     def kinds(self) -> list[str]:
+        """The reports that the command writes."""
         testing = self.config.testing
         if self.command in ("run", "metamorphic"):
             return [self.command]
@@ -129,11 +136,13 @@ class Plan:
         return self.config.testing.differential.mode == "determinism" or max(sizes.values()) > 1
 
     def needs_repeats(self, kind: str) -> bool:
+        """Whether that check trains each cell twice."""
         return kind == "determinism" or (
             kind == "differential" and self.config.testing.differential.mode == "determinism"
         )
 
     def cells_for(self, *kinds: str) -> list[Cell]:
+        """The cells that these checks read, each once."""
         cells = list(self.grid) if set(kinds) - {"metamorphic"} else []
         if any(map(self.needs_repeats, kinds)):
             cells += [cell.repeated() for cell in self.grid]
@@ -142,6 +151,7 @@ class Plan:
         return list({cell.folder: cell for cell in cells}.values())
 
     def report_path(self, kind: str) -> str:
+        """Where that check's JSON report goes."""
         return f"{self.stem}_{kind}.json"
 
     @cached_property
@@ -152,6 +162,7 @@ class Plan:
         return stable_hash([self.config.model_dump_json(warnings=False), cells, code])
 
     def missing_packages(self) -> list[str]:
+        """Advice for each package that a cell lacks."""
         specs = {
             (s.framework, s.python, s.engine, s.model_name): s for s in (c.spec for c in self.cells_for(*self.kinds))
         }

@@ -15,6 +15,8 @@ SECONDS_BETWEEN_LINES = 10
 
 
 class ProgressWatcher:
+    """Shows a bar if `live` and on a terminal, and otherwise a line now and then."""
+
     def __init__(self, pending: Sequence[Cell], cached: int, *, live: bool) -> None:
         self._waiting = list(pending)
         self._total, self._cached = len(pending), cached
@@ -27,6 +29,7 @@ class ProgressWatcher:
         self._thread.start()
 
     def stop(self) -> None:
+        """Print the last line."""
         self._stopping.set()
         self._thread.join()
 

@@ -37,6 +37,7 @@ class Request:
 
 
 def read_request(config_files: list[Path], overrides: dict[str, Any]) -> Request:
+    """The command's request, or one made of Snakemake's `--configfile` and `--config`."""
     if path := os.environ.pop(REQUEST_VARIABLE, None):
         return pickle.loads(Path(path).read_bytes())  # written a moment ago by the command, in a private folder
     # Snakemake itself cannot open a UTF-16 --configfile, so `--config file=…` names one too.

@@ -8,9 +8,11 @@ Stage = Literal["participation", "delivery", "aggregation", "health"]
 
 
 class Finding(Record):
+    """What went wrong in one round. `cause` is a short stable name."""
+
     round: int
     stage: Stage
-    cause: str  # a short stable name, for grouping and shrinking
+    cause: str
     message: str
     tensor: str | None = None
     error: float | None = None
@@ -21,6 +23,8 @@ class Finding(Record):
 
 
 class Audit(Record):
+    """The verdict on one run."""
+
     finding: Finding | None = None  # the first one
     warnings: list[str] = []
     error_over_bound: dict[int, float | None] = {}  # by round; above 1 fails

@@ -45,6 +45,8 @@ class Cause(Record):
 
 
 class Pitfall(Record):
+    """Something that the experiment cannot show, and YAML that fixes it."""
+
     id: str
     severity: Literal["high", "medium", "low"]
     message: str
@@ -52,6 +54,8 @@ class Pitfall(Record):
 
 
 class Report(Record):
+    """One check's outcomes, with the runs that it read."""
+
     title: str
     timestamp: str
     format_version: int = FORMAT_VERSION
@@ -73,6 +77,7 @@ def now() -> str:
 
 
 def summarise(outcomes: list[Outcome]) -> dict[str, int]:
+    """How many outcomes have each status."""
     return {"PASS": 0, "FAIL": 0, "SKIP": 0, **Counter(outcome.status for outcome in outcomes)}
 
 

@@ -11,6 +11,8 @@ FORMAT_VERSION = 1
 
 
 class Record(BaseModel):
+    """The base of what is stored. Unknown keys are ignored."""
+
     model_config = ConfigDict(defer_build=True)
 
 
@@ -22,6 +24,7 @@ Stored = TypeVar("Stored", bound=Record)
 
 
 def read_stored(model: type[Stored], path: str | Path) -> Stored:
+    """Open a file of this or an earlier format, or say why it cannot be."""
     content = Path(path).read_bytes()
     try:
         if _Versioned.model_validate_json(content).format_version > FORMAT_VERSION:

@@ -10,6 +10,7 @@ from fltest.reporting.overview import Overview, printable
 
 
 def junit_xml(name: str, overview: Overview) -> bytes:
+    """A suite for each check, and a case for each outcome."""
     document = JUnitXml(printable(name))
     for check, outcomes in overview.by_check.items():
         cases = []

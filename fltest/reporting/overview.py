@@ -23,10 +23,12 @@ def printable(text: str) -> str:
 
 
 def check_name(outcome: Outcome) -> str:
+    """The check as users know it: determinism is stored as a differential test."""
     return "determinism" if outcome.evidence.get("mode") == "determinism" else outcome.test_type
 
 
 def worst(statuses: Sequence[str]) -> str:
+    """The most severe of these statuses."""
     return max(statuses, key=_SEVERITY.index, default="SKIP")
 
 
@@ -40,6 +42,8 @@ class Failure:
 
 
 class Overview:
+    """The runs and outcomes of some reports, each once, and their verdict."""
+
     def __init__(self, reports: Sequence[Report]) -> None:
         self.reports = reports
         self.runs: dict[str, RunResult] = {}
@@ -58,6 +62,7 @@ class Overview:
 
     @cached_property
     def audits(self) -> dict[str, Outcome]:
+        """Each run's audit, by run_id."""
         return {
             outcome.evidence["run_ids"][0]: outcome
             for outcome in self.outcomes
@@ -66,6 +71,7 @@ class Overview:
 
     @cached_property
     def by_check(self) -> dict[str, list[Outcome]]:
+        """The outcomes of each check."""
         grouped = defaultdict(list)
         for outcome in self.outcomes:
             grouped[check_name(outcome)].append(outcome)

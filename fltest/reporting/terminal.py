@@ -22,16 +22,19 @@ _INDENT = " " * 8
 
 
 def make_console() -> Console:
+    """A console on standard output that never fails on a character."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     return Console(width=None if sys.stdout.isatty() else 400, highlight=False)
 
 
 def say(console: Console, text: str = "", style: str = "") -> None:
+    """Print a line as plain text."""
     console.print(Text(printable(text), style), soft_wrap=True)
 
 
 def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Print a table whose cells are plain text."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         table.add_column(header, overflow="fold")
@@ -41,6 +44,7 @@ def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequenc
 
 
 def status_text(status: str) -> Text:
+    """A status with its mark and colour."""
     return Text(f"{MARKS[status]} {status}", STYLES[status])
 
 
@@ -65,6 +69,7 @@ def print_grid(
 
 
 def print_overview(console: Console, overview: Overview) -> None:
+    """Print the runs, the checks, the failures by cause, and the verdict."""
     _print_runs(console, overview)
     for check, outcomes in overview.by_check.items():
         _print_unfailed(console, check, outcomes)
@@ -89,6 +94,7 @@ def print_overview(console: Console, overview: Overview) -> None:
 
 
 def counts(summary: dict[str, int]) -> str:
+    """A summary in words."""
     return ", ".join(f"{count} {status}" for status, count in summary.items() if count) or "no check was asked for"
 
 
@@ -142,6 +148,7 @@ def _print_outcome(console: Console, outcome: Outcome) -> None:
 
 
 def print_pitfalls(console: Console, pitfalls: Sequence[Pitfall]) -> None:
+    """Print each pitfall with its fix."""
     for pitfall in pitfalls:
         say(console, f"[{pitfall.severity}] {pitfall.id}: {pitfall.message}", "bold")
         for line in pitfall.fragment.splitlines():

@@ -19,12 +19,15 @@ _KEPT_AS_THEY_ARE = ("timeout", "dataset_cache_path")
 
 @dataclass(frozen=True)
 class Case:
+    """A config without lists."""
+
     knobs: dict[str, Any]  # every knob, as a config would write it
     runs: list[dict[str, Any]]
     testing: dict[str, Any]
 
     @classmethod
     def of(cls, specs: Sequence[RunSpec], testing: dict[str, Any]) -> "Case":
+        """The config that makes these specs."""
         first = specs[0]
         knobs = {
             name: written(getattr(first, name) if knob.matters(first) else DEFAULTS[name])
@@ -39,9 +42,11 @@ class Case:
         return cls(knobs | {"engine": DEFAULTS["engine"]}, runs, testing)
 
     def after(self, step: Step) -> "Case":
+        """The case with that step taken."""
         return replace(self, knobs=self.knobs | step)
 
     def data(self) -> dict[str, Any]:
+        """The config as plain data, without its defaults."""
         changed = {name: value for name, value in self.knobs.items() if value != written(DEFAULTS[name])}
         return {**changed, "runs": self.runs, **({"testing": self.testing} if self.testing else {})}
 

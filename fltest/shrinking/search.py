@@ -44,6 +44,8 @@ def distinct_failures(plan: Plan) -> Iterator[tuple[Outcome, Case]]:
 
 
 class Shrinker:
+    """Searches for the simplest case that fails as `failure` does."""
+
     def __init__(self, plan: Plan, failure: Outcome, budget: int, options: Options, *, verbose: bool = False) -> None:
         self.failure = failure  # of the simplest case so far
         self.tried = 0
@@ -53,9 +55,11 @@ class Shrinker:
 
     @property
     def is_spent(self) -> bool:
+        """Whether the budget of candidates is used up."""
         return self.tried >= self._budget
 
     def shrink(self, case: Case) -> Case:
+        """The simplest case found from this one."""
         # First what makes every later candidate cheap: no simulator, and no round after the failing one.
         cheap = [steps[0] for steps in case.steps() if "engine" in steps[0]]
         if self.failure.evidence.get("round", case.knobs["num_rounds"]) < case.knobs["num_rounds"]:

@@ -13,6 +13,8 @@ from fltest.tasks.partitions import partition
 
 
 class Data:
+    """The clients' shards and the test sample."""
+
     def __init__(self, folder: Path, spec: RunSpec) -> None:
         self._arrays = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in ARRAYS}
         self._spec = spec
@@ -21,6 +23,7 @@ class Data:
         self.input_shape: tuple[int, ...] = self._arrays["x_train"].shape[1:]
 
     def shard(self, client: int) -> Examples:
+        """One client's examples."""
         if client not in self._shards:
             self._shards[client] = self._read("train", self.indices[client])
         return self._shards[client]

@@ -11,6 +11,7 @@ from fltest.tasks.learner import Learner
 
 
 def evaluate(weights: Weights, round: int, spec: RunSpec, learner: Learner, data: Data) -> Metrics:
+    """Accuracy, loss, the weights' digest, and what the spec's attacks measure."""
     learner.load(weights)
     model = conform(weights, learner.initial)
     right, losses = learner.score(data.test)

@@ -16,6 +16,8 @@ from fltest.config.spec import RunSpec
 
 @dataclass(frozen=True)
 class Hook:
+    """An attack or a defense, built for one turn."""
+
     name: str
     actor: Any
     turn: Turn
@@ -50,6 +52,7 @@ def _actor(entry: Choice, base_dir: str) -> Any:
 
 
 def apply_to_examples(hooks: list[Hook], examples: Examples) -> Examples:
+    """The examples after each hook has changed them."""
     for hook in hooks:
         if hasattr(hook.actor, "examples"):
             # Copies, so that a hook that works in place cannot reach the next round's shard.
@@ -59,6 +62,7 @@ def apply_to_examples(hooks: list[Hook], examples: Examples) -> Examples:
 
 
 def apply_to_update(hooks: list[Hook], trained: Weights, received: Weights) -> Weights:
+    """The trained model after each hook has changed it."""
     for hook in hooks:
         if hasattr(hook.actor, "update"):
             changed = hook.actor.update(trained, copied(received), hook.turn)

@@ -28,6 +28,8 @@ class TrainingSettings:
 
 
 class Learner:
+    """The spec's model on its device."""
+
     def __init__(self, spec: RunSpec, input_shape: tuple[int, ...]) -> None:
         torch.set_num_threads(1)  # sums split over threads depend on their number
         self._spec = spec
@@ -39,15 +41,18 @@ class Learner:
         self.initial = self.weights()
 
     def weights(self) -> Weights:
+        """A copy of the model's state."""
         return {name: tensor.cpu().numpy().copy() for name, tensor in self.model.state_dict().items()}
 
     def load(self, weights: Weights) -> None:
+        """Set the model's state."""
         if problem := layout_problem(weights, self.initial):
             raise FLTestError(f"the framework's model does not fit: {problem[1]}")
         arrays = conform(weights, self.initial)
         self.model.load_state_dict({n: torch.from_numpy(np.require(a, requirements="W")) for n, a in arrays.items()})
 
     def tensors(self, examples: Examples) -> tuple[torch.Tensor, torch.Tensor]:
+        """Inputs and labels on the model's device."""
         return torch.from_numpy(examples.x).to(self.device), torch.from_numpy(examples.y).to(self.device)
 
     def train(self, examples: Examples, settings: TrainingSettings, rng: np.random.Generator) -> int:

@@ -14,6 +14,7 @@ def signature(outcome: Outcome) -> str:
 
 
 def group_causes(outcomes: Sequence[Outcome], runs: Sequence[RunResult]) -> list[Cause]:
+    """One cause for each way of failing, on each set of runs."""
     by_id = {run.run_id: run for run in runs}
     groups: dict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
     for place, outcome in enumerate(outcomes):

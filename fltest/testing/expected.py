@@ -27,6 +27,7 @@ def _accepts(entry: Expected, run: RunResult) -> bool:
 def accept_known(
     outcomes: list[Outcome], runs: Sequence[RunResult], entries: Sequence[Expected], metric: str, tolerance: float
 ) -> list[Outcome]:
+    """Turn accepted failures into XFAIL, and add an XPASS for each entry that has stopped."""
     by_id = {run.run_id: run for run in runs}
     reasons = {run.run_id: entry.reason for entry in entries for run in runs if _accepts(entry, run)}
     for outcome in outcomes:

@@ -11,6 +11,7 @@ from fltest.testing.values import exceeds, unusable, value_of
 
 
 def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
+    """Whether the runs, one for each value, keep the relation."""
     relation = sweep.relation
     evidence: dict[str, Any] = {
         "run_ids": [run.run_id for run in runs],

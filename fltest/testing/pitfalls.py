@@ -28,6 +28,7 @@ class _Found:
 
 
 def find_pitfalls(config: Config, specs: Sequence[RunSpec]) -> list[Pitfall]:
+    """Every pitfall of this grid, each with YAML that clears it."""
     found = [*_threats(specs), *_data(specs), *_blind_spots(specs)]
     return [
         Pitfall(id=item.id, severity=item.severity, message=item.message, fragment=_fragment(config, item))

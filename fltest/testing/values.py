@@ -21,6 +21,7 @@ def unusable(runs: Sequence[RunResult], metric: str) -> tuple[str, str] | None:
 
 
 def value_of(run: RunResult, metric: str) -> float:
+    """The final value of a metric that `unusable` has let pass."""
     value = run.final[metric]
     assert isinstance(value, int | float)
     return value
@@ -32,6 +33,7 @@ def exceeds(high: float, low: float, tolerance: float) -> bool:
 
 
 def chance_warnings(runs: Sequence[RunResult]) -> list[str]:
+    """A warning if no run has learnt anything."""
     accuracies = [run.final.get("accuracy") for run in runs]
     chance = 1 / runs[0].num_classes
     if all(isinstance(accuracy, float) and accuracy <= chance + 0.03 for accuracy in accuracies):

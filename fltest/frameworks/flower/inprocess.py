@@ -20,6 +20,7 @@ FIRST_CLIENT_NODE = 100
 
 
 def run_in_process(server_app: Any, client_app: Any, num_clients: int) -> None:
+    """Run both apps in this process."""
     TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, RUN_ID, SERVER_NODE
     server_app(LocalGrid(client_app, num_clients), _context(SERVER_NODE, {}))
 
@@ -35,6 +36,8 @@ def _over_the_wire(message: Message) -> Message:
 
 
 class LocalGrid(Grid):
+    """A Grid that calls the ClientApp itself, with each message serialised as on the wire."""
+
     def __init__(self, client_app: Any, num_clients: int) -> None:
         self._client_app = client_app
         self._run = Run.create_empty(RUN_ID)

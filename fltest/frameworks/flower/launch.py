@@ -11,6 +11,7 @@ RAY_ATTEMPTS = 3
 
 
 def launch(federation: Federation, server_app: Any, client_app: Any) -> None:
+    """Run both apps to the end."""
     spec = federation.spec
     # Flower's DP wrappers draw their noise from NumPy's global generator.
     np.random.seed(derive_seed(spec.seed, "server noise") % 2**32)

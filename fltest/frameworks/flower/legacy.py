@@ -16,6 +16,7 @@ from fltest.frameworks.flower.launch import launch
 
 
 def run(federation: Federation) -> None:
+    """Train the cell on Flower's legacy API."""
     scratch = str(federation.scratch)
 
     def client_fn(context: Context) -> Any:

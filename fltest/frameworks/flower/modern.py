@@ -22,14 +22,17 @@ except ImportError as error:
 
 
 def run(federation: Federation) -> None:
+    """Train the cell on Flower's Message API."""
     launch(federation, _server_app(federation), _client_app(str(federation.scratch)))
 
 
 def to_record(weights: Weights) -> ArrayRecord:
+    """A model as Flower's record."""
     return ArrayRecord({name: Array(np.asarray(array)) for name, array in weights.items()})
 
 
 def to_weights(record: ArrayRecord) -> Weights:
+    """Flower's record as a model."""
     return {name: array.numpy() for name, array in record.items()}
 
 

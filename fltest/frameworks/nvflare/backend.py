@@ -4,6 +4,7 @@ from fltest.federation.facade import Federation
 
 
 def run(federation: Federation) -> None:
+    """Train the cell on NVFlare."""
     if federation.spec.engine == "inprocess":
         from fltest.frameworks.nvflare.inprocess import run_in_process
 

@@ -32,6 +32,7 @@ PARTS.register_serialisers()
 
 
 def run_in_process(federation: Federation) -> None:
+    """Run the controller and the sites in this process."""
     spec, scratch = federation.spec, str(federation.scratch)
     components = {"persistor": _MemoryPersistor(federation), "round_listener": RoundListener(scratch)}
     if optimizer := server_optimizer(spec):

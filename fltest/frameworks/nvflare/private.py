@@ -7,6 +7,7 @@ from fltest.frameworks.support import private_imports
 
 
 def simulator_runner(**arguments: Any) -> Any:
+    """NVFlare's simulator, to run from this process."""
     # The public SimEnv starts a new interpreter in a session of its own, and reports no status.
     from nvflare.private.fed.app.simulator.simulator_runner import SimulatorRunner
 

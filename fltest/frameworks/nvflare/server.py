@@ -116,6 +116,7 @@ class OrderedAccumulator(InTimeAccumulateWeightedAggregator):
 
 
 def fedopt_aggregator(spec: RunSpec) -> Any:
+    """FedOpt's aggregator, for the spec's reply order."""
     kind = OrderedAccumulator if spec.reply_order == "client" else InTimeAccumulateWeightedAggregator
     return kind(expected_data_kind=DataKind.WEIGHT_DIFF)
 

@@ -13,14 +13,17 @@ SETTINGS_KEY = "fltest_settings"
 
 
 def site_name(index: int) -> str:
+    """The simulator's name for a client."""
     return f"site-{index + 1}"
 
 
 def site_index(name: str) -> int:
+    """The client of that name."""
     return int(name.removeprefix("site-")) - 1
 
 
 def serve_task(api: Any, federation: Federation) -> None:
+    """Receive one task, train, and send the result."""
     task = api.receive()
     weights, count = federation.client(site_index(task.meta[FLMetaKey.SITE_NAME]), api.get_site_name()).fit(
         {name: tensor.numpy() for name, tensor in task.params.items()},

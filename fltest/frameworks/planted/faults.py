@@ -34,6 +34,7 @@ class Memory:
 
     @property
     def model(self) -> Weights:
+        """The global model of this round."""
         return self.models[max(self.models)]
 
 
@@ -43,6 +44,8 @@ def _same(value: Any, memory: Memory) -> Any:
 
 @dataclass(frozen=True)
 class Fault:
+    """What a fault changes, at each place where a framework is patched."""
+
     rounds: Callable[[int, Memory], int] = _same
     initial: Callable[[Weights, Memory], Weights] = _same
     task: Callable[[Task, Memory], Task] = _same
@@ -111,18 +114,22 @@ class Planted:
         self._memory = Memory({}, [], federation.spec.client_batch_size)
 
     def start(self, rounds: int, initial: Weights) -> tuple[int, Weights]:
+        """The number of rounds and the initial model, with the fault."""
         return self._fault.rounds(rounds, self._memory), self._fault.initial(initial, self._memory)
 
     def deliver(self, task: Task) -> Task:
+        """A client's task, with the fault."""
         self._memory.models[task.round] = task.weights
         return self._fault.task(task, self._memory)
 
     def aggregate(self, replies: Replies, real: Callable[[Replies], Weights]) -> Weights:
+        """The framework's own aggregate `real`, with the fault before and after it."""
         self._memory.replies.append(replies)
         return self._fault.aggregate(real(self._fault.replies(replies, self._memory)), self._memory)
 
 
 def as_backend(name: str, plant_and_run: Callable[[Planted, Federation], None]) -> Callable[[Federation], None]:
+    """A backend that runs with the fault of this name."""
     if name not in FAULTS:
         raise AttributeError(name)
 

@@ -4,6 +4,7 @@ from fltest.federation.facade import Federation
 
 
 def run(federation: Federation) -> None:
+    """Train the cell, one client after another."""
     spec = federation.spec
     weights = federation.initial_weights()
     for round in range(1, spec.num_rounds + 1):
