@@ -11,6 +11,7 @@ from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
 from fltest.pipeline.request import Request
 from fltest.records.reports import Outcome, RunResult
+from fltest.testing.verdict import passes
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Result:
 
     outcomes: list[Outcome]
     runs: list[RunResult]
+    strict: bool = False
 
     @property
     def failures(self) -> list[Outcome]:
@@ -28,7 +30,7 @@ class Result:
     @property
     def passed(self) -> bool:
         """Whether the command would have exited 0."""
-        return not self.failures
+        return passes(self.outcomes, strict=self.strict)
 
 
 def run(
@@ -38,6 +40,7 @@ def run(
     output: str | Path = "reports",
     cores: int | None = None,
     fresh: bool = False,
+    strict: bool = False,
 ) -> Result:
     """Run a config in the working folder, as the command would; "all" is whichever checks it names.
 
@@ -50,4 +53,4 @@ def run(
     if run_snakemake(Request(plan, quiet=True), Options(cores=cores, fresh=fresh)) == CANNOT_RUN:
         raise FLTestError(f"{config} could not run; the reason is on standard error")
     overview = Judge(plan).overview(*plan.kinds)
-    return Result(overview.outcomes, list(overview.runs.values()))
+    return Result(overview.outcomes, list(overview.runs.values()), strict)

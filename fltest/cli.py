@@ -20,7 +20,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fltest",
         description="Find bugs in federated-learning frameworks and in the code written on them.",
-        epilog="Exit status: 0 when all pass, 1 when a check or a cell fails, 2 when nothing could run.",
+        epilog="Exit status: 0 when all pass, 1 when a cell or a check fails or a check judged nothing, "
+        "2 when nothing could run.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     config = argparse.ArgumentParser(add_help=False)
@@ -34,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     reporting = argparse.ArgumentParser(add_help=False, parents=[config, training, output])
     reporting.add_argument("--fresh", action="store_true", help="train again, ignoring cached cells")
     reporting.add_argument("--profile", help="a Snakemake profile: `slurm`, or any other by name or folder")
-    checking = argparse.ArgumentParser(add_help=False, parents=[reporting])
+    strict = argparse.ArgumentParser(add_help=False)
+    strict.add_argument("--strict", action="store_true", help="exit 1 also for any inconclusive outcome")
+    checking = argparse.ArgumentParser(add_help=False, parents=[reporting, strict])
     checking.add_argument("--keep-trace", action="store_true", help="keep each cell's whole trace, for `fltest audit`")
 
     def add(name: str, handler: str, text: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -45,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("diff", "check:check", "train, audit, and compare the frameworks", checking)
     add("run", "check:check", "train and audit", checking)
     add("metamorphic", "check:check", "check the config's metamorphic relations", checking)
-    audit = add("audit", "audit:audit", "judge a recorded trace against a strategy's definition", output)
+    audit = add("audit", "audit:audit", "judge a recorded trace against a strategy's definition", output, strict)
     audit.add_argument("folder", help="written by fltest.Recorder or --keep-trace")
     audit.add_argument("--strategy", default="fedavg", help="a name, or '{name: …, params: {…}}' (default: fedavg)")
     shrink = add("shrink", "shrink:shrink", "reduce each distinct failure to a minimal config", reporting)

@@ -83,10 +83,25 @@ def flatten(weights: Weights, names: Iterable[str]) -> np.ndarray:
     return np.concatenate([np.ravel(weights[name]) for name in names], dtype=np.float64)
 
 
+def update_of(trained: np.ndarray, received: np.ndarray) -> np.ndarray:
+    """trained − received, in float64. An infinity that stays as it is, such as a mask's, is no update."""
+    with np.errstate(all="ignore"):
+        return np.where(trained == received, 0.0, np.subtract(trained, received, dtype=np.float64))
+
+
 def update_norm(trained: Weights, received: Weights, names: Iterable[str]) -> float:
-    """The L2 norm of the update, over the tensors named."""
-    steps = (np.subtract(trained[name], received[name], dtype=np.float64).ravel() for name in names)
-    return math.sqrt(sum(float(step @ step) for step in steps))
+    """The L2 norm of the update, over the tensors named. Infinite, and never NaN, if a value is not finite."""
+    steps = [update_of(trained[name], received[name]).ravel() for name in names]
+    with np.errstate(all="ignore"):
+        norm = math.sqrt(sum(float(step @ step) for step in steps))
+        if not math.isfinite(norm):  # the squares may have overflowed
+            norm = float(np.hypot.reduce(np.concatenate(steps)))
+    return math.inf if math.isnan(norm) else norm
+
+
+def is_finite(weights: Weights) -> bool:
+    """Whether every value is."""
+    return all(np.isfinite(array).all() for array in weights.values())
 
 
 def map_floats(weights: Weights, change: Callable[[str, np.ndarray], np.ndarray]) -> Weights:
@@ -99,7 +114,13 @@ def map_floats(weights: Weights, change: Callable[[str, np.ndarray], np.ndarray]
 
 def scale_update(trained: Weights, received: Weights, factor: float) -> Weights:
     """The model whose update is `factor` times as long."""
-    return map_floats(trained, lambda name, array: received[name] + factor * (array - received[name]))
+
+    def scaled(name: str, array: np.ndarray) -> np.ndarray:
+        before = received[name]
+        with np.errstate(all="ignore"):
+            return np.where(array == before, before, before + factor * (array - before)) if factor else before
+
+    return map_floats(trained, scaled)
 
 
 def add_noise(weights: Weights, sigma: float, rng: "np.random.Generator") -> Weights:

@@ -1,99 +1,102 @@
 """The audit of one federation, a round at a time. It reads and writes no file."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights, conform, digest, layout_problem
-from fltest._base.rounds import ClientId, Round, Told
-from fltest.audit.attendance import check_instructions, check_participation, check_received, check_replies
-from fltest.audit.diagnosis import Mismatch, diagnose
-from fltest.audit.gaps import Gap, gaps
+from fltest._base.arrays import Weights, layout_problem
+from fltest._base.rounds import Round
+from fltest.audit.attendance import check_participation, check_replies
+from fltest.audit.comparison import Comparison
+from fltest.audit.delivery import DeliveryCheck
+from fltest.audit.diagnosis import diagnose
+from fltest.audit.doubts import doubt
+from fltest.audit.health import check_constants, check_health
+from fltest.audit.warnings import Warnings
 from fltest.records.findings import Audit, Finding
 from fltest.strategies import Strategy
-from fltest.strategies._bounds import Expectation
-
-# Sums of squares overflow float32 from about here, in any framework.
-DIVERGED = 1e15
+from fltest.strategies._bounds import UndefinedError
+from fltest.strategies._constants import Masks, set_aside_constants
+from fltest.trace.format import Header
 
 
 class Auditor:
     """Judges rounds in order against a definition, and gathers the verdict in `audit`."""
 
-    def __init__(self, strategy: Strategy, initial: Weights, settings: Told) -> None:
+    def __init__(self, strategy: Strategy, initial: Weights, header: Header) -> None:
         self.audit = Audit()
         self.expected: Weights | None = None  # for the last round, if its aggregate was wrong
-        self._strategy = strategy
-        self._template = initial
-        self._settings = {**settings, **strategy.told()}
-        self._earlier: dict[str, int | None] = {}
-        self._previous: int | None = None
-        self._shards: dict[str, ClientId] = {}
+        self._strategy, self._initial = strategy, initial
+        self._delivery = DeliveryCheck(strategy, initial, header)
+        self._warnings = Warnings(strategy, initial)
         self._state: Any = None
-        self._state_is_lost = False
+        self._state_lost_in: int | None = None
 
     def check(self, round: Round) -> None:
-        """Audit the next round. Only the first finding is kept and explained."""
+        """Audit the next round."""
         self.expected = None
-        if layout_problem(round.model, self._template):
-            return  # the round before has failed for it
-        answered = replace(round, replies=[reply for reply in round.replies if reply.status == "ok"])
         with np.errstate(all="ignore"):
-            if finding := check_participation(round.number, round.deliveries, round.drawn) or check_replies(answered):
-                self.audit.finding = self.audit.finding or finding
-                return
-            finding = self.audit.finding or self._check_delivery(round)
-            aggregation = self._check_aggregate(answered, explain=finding is None)
-        self.audit.finding = finding or aggregation
-        self._earlier.setdefault(digest(conform(round.model, self._template)), self._previous)
-        self._previous = round.number
+            try:
+                for finding in self._findings(round):
+                    self.audit.add(finding)
+            except UndefinedError as error:
+                self.audit.inconclusive[round.number] = str(error)
+                if self._strategy.has_state and self._state_lost_in is None:
+                    self._state_lost_in = round.number
+        self.audit.warnings, self.audit.notes = self._warnings.all(), self._delivery.notes()
 
-    def _check_delivery(self, round: Round) -> Finding | None:
-        finding = check_instructions(round, self._settings, self._shards)
-        for delivery in round.deliveries:
-            finding = finding or check_received(round, delivery, self._template, self._earlier)
-        return finding
-
-    def _check_aggregate(self, round: Round, *, explain: bool) -> Finding | None:
-        number = round.number
-        if problem := layout_problem(round.result, self._template):
+    def _findings(self, round: Round) -> Iterator[Finding]:
+        if layout_problem(round.model, self._initial):
+            raise UndefinedError("the previous global model has other tensors than the initial one")
+        answered = replace(round, replies=[reply for reply in round.replies if reply.status == "ok"])
+        if finding := check_participation(round.number, round.deliveries, round.drawn) or check_replies(answered):
+            yield finding
+            raise UndefinedError("its replies cannot be aggregated")
+        yield from self._delivery.check(round)
+        if problem := layout_problem(round.result, self._initial):
             message = f"in the new global model, {problem[1]}"
-            return Finding(round=number, stage="aggregation", cause="wrong_layout", message=message, tensor=problem[0])
-        if self._state_is_lost or any(map(_has_diverged, [round.model, *(reply.arrays for reply in round.replies)])):
-            self._note_divergence(number)
-            return None
-        if broken := [name for name, array in round.result.items() if not np.isfinite(array).all()]:
-            message = f"the clients sent finite values, and the framework made {broken[0]} non-finite"
-            return Finding(round=number, stage="health", cause="non_finite", message=message, tensor=broken[0])
-        expected, measured = self._closest(round)
-        self._state = expected.state
-        self.audit.error_over_bound[number] = measured[0].ratio
-        failing = [gap for gap in measured if not gap.ratio <= 1]
-        if not failing or not explain:
-            return None
-        self.expected = expected.value
-        return diagnose(Mismatch(strategy=self._strategy, round=round, expected=expected, failing=failing))
+            yield Finding(
+                round=round.number, stage="aggregation", cause="wrong_layout", message=message, tensor=problem[0]
+            )
+            raise UndefinedError("its result has other tensors than the model")
+        yield from self._check_aggregate(answered)
 
-    def _closest(self, round: Round) -> tuple[Expectation, list[Gap]]:
+    def _check_aggregate(self, whole: Round) -> Iterator[Finding]:
+        strategy = self._strategy
+        if not whole.replies or (strategy.is_weighted and not whole.weights.any()):
+            raise UndefinedError("no reply has any weight")
+        if reason := strategy.too_few(len(whole.replies)):
+            raise UndefinedError(f"{len(whole.replies)} clients replied, and {reason}")
+        round, constants = set_aside_constants(whole)
+        self._warnings.look_at(round)
+        yield from check_constants(whole, constants, is_robust=strategy.is_robust)
+        if self._state_lost_in is not None:
+            raise UndefinedError(f"the server's state is unknown since round {self._state_lost_in}")
+        comparison = self._closest(round, constants)
+        self._state = comparison.expected.state
+        yield from check_health(comparison)
+        if not comparison.is_empty:
+            self.audit.error_over_bound[round.number] = comparison.ratio
+            self._warnings.look_at_comparison(comparison)
+        if comparison.failing:
+            self.expected = comparison.expected.value
+            yield from diagnose(strategy, comparison)
+        elif any(np.isfinite(whole.result[name][mask]).any() for name, mask in constants.items()):
+            self.audit.inconclusive[round.number] = "the server put numbers where no reply has one"
+        elif not comparison.broken and (reason := doubt(comparison)):
+            self.audit.inconclusive[round.number] = reason
+
+    def _closest(self, round: Round, constants: Masks) -> Comparison:
+        def distance(one: Comparison) -> tuple[bool, bool, bool, bool, float]:
+            return bool(one.failing), bool(one.broken), bool(one.unjudged), bool(one.expected.doubt), one.ratio
+
         best = None
         for expected in self._strategy.expectations(round, self._state):
-            measured = gaps(round, expected)
-            if best is None or measured[0].ratio < best[1][0].ratio:
-                best = expected, measured
-            if measured[0].ratio <= 1:
+            comparison = Comparison(round, expected, constants, may_pass_on=not self._strategy.is_robust)
+            best = comparison if best is None else min(best, comparison, key=distance)
+            if not any(distance(best)[:3]):
                 break
         assert best is not None
         return best
-
-    def _note_divergence(self, number: int) -> None:
-        self._state_is_lost = self._strategy.has_state
-        if not self.audit.warnings and self.audit.finding is None:
-            self.audit.warnings.append(
-                f"training diverged on its own in round {number}: a client sent huge or non-finite "
-                "values, and aggregation is not checked where they enter"
-            )
-
-
-def _has_diverged(weights: Weights) -> bool:
-    return any(array.size and not -DIVERGED < array.min() <= array.max() < DIVERGED for array in weights.values())

@@ -1,195 +1,190 @@
 """Why an aggregate is not the formula's. Each explanation is tested against the arrays before it is given."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from fltest._base.arrays import Weights, conform, flatten
-from fltest._base.rounds import Round
-from fltest.audit.gaps import NOISE_DEVIATION, NOISE_MEAN, Gap, noise_gaps, residual, tensor_gap
-from fltest.audit.weighting import Fit, explain_shares, fit_shares
+from fltest.audit.comparison import NOISE_DEVIATION, NOISE_GAPS, Comparison
+from fltest.audit.mismatch import Mismatch
+from fltest.audit.weighting import explain_shares
 from fltest.records.findings import Finding
 from fltest.strategies import Strategy
-from fltest.strategies._bounds import Expectation
-from fltest.strategies._definition import Mistake
-
-Explanations = Iterator[tuple[str, str]]  # a cause and a sentence
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mismatch:
-    """A round whose result is not what its strategy expects."""
+class Explanation(NamedTuple):
+    """`covers` names the failing tensors that it accounts for. Unless `reproduced`, it only describes them."""
 
-    strategy: Strategy
-    round: Round
-    expected: Expectation
-    failing: list[Gap]  # worst first
-
-    @property
-    def found(self) -> Weights:
-        """The round's result."""
-        return self.round.result
-
-    def mistakes(self) -> Iterator[Mistake]:
-        """The strategy's own likely mistakes, and then what any transport may do."""
-        round = self.round
-        yield from self.strategy.mistakes(round, self.expected)
-        if not self.strategy.has_state:
-            replies = [replace(reply, arrays=_through_float16(reply.arrays)) for reply in round.replies]
-            value, _ = self.strategy.aggregate(replace(round, replies=replies), None, np.random.default_rng(0))
-            yield Mistake("float16_up", "the clients' models were rounded to float16 before aggregation", value)
-
-    @property
-    def names(self) -> list[str]:
-        """The tensors that are off, worst first."""
-        return [gap.tensor for gap in self.failing]
-
-    @cached_property
-    def fit(self) -> Fit | None:
-        """The client weights that reproduce the result, if the rule has any."""
-        return None if self.expected.shares is None else fit_shares(self.round, self.expected)
-
-    def matches(self, name: str, value: np.ndarray, bound: np.ndarray | None = None) -> bool:
-        """Whether one tensor of the result is this value, to rounding."""
-        found = self.found[name]
-        bound = self.expected.bound[name] if bound is None else bound
-        return found.shape == np.shape(value) and tensor_gap(name, found, value, bound, whole=False).ratio <= 2
+    cause: str
+    message: str
+    covers: Collection[str]
+    reproduced: bool = True
 
 
-def _through_float16(weights: Weights) -> Weights:
-    return conform({name: array.astype(np.float16) for name, array in weights.items()}, weights)
+def diagnose(strategy: Strategy, comparison: Comparison) -> Iterator[Finding]:
+    """The first explanation that fits, then the same for whichever tensors it leaves, so that none hides another."""
+    case = Mismatch(strategy, comparison)
+    while case.names:
+        explainers = (_untouched, _swapped, _mistake, _buffers, _rounded, _clip_norm, _weights, _scaled)
+        is_noisy = not set(case.names).isdisjoint(NOISE_GAPS)
+        explanations = (
+            _noise(case) if is_noisy else (one for explain in explainers for one in explain(case) if one.covers)
+        )
+        unexplained = f"{len(case.names)} of {len(case.found)} tensors are off, and no known explanation fits"
+        explanation = next(explanations, Explanation("unexplained", unexplained, case.names, reproduced=False))
+        yield _finding(case, explanation)
+        case.names = [name for name in case.names if name not in explanation.covers]
 
 
-def diagnose(case: Mismatch) -> Finding:
-    """The first explanation that fits, with the numbers of the worst tensor."""
-    explainers = (_noise, _untouched, _swapped, _mistake, _buffers, _rounded, _clip_norm, _weights, _scaled)
-    explanations = (explanation for explain in explainers for explanation in explain(case))
-    unexplained = f"{len(case.failing)} of {len(case.found)} tensors are off, and no known explanation fits"
-    cause, message = next(explanations, ("unexplained", unexplained))
+def _finding(case: Mismatch, explanation: Explanation) -> Finding:
+    round, shares = case.round, case.expected.shares
+    gaps = [gap for gap in case.comparison.failing if gap.tensor in explanation.covers]
     # A counter that is off dwarfs every other gap, and is seldom what the explanation is about.
-    buffers = set(case.found) - set(case.round.layout.trainable)
-    worst = next((gap for gap in case.failing if gap.tensor not in buffers), case.failing[0])
+    buffers = set(case.found) - set(round.layout.trainable)
+    worst = next((gap for gap in gaps if gap.tensor not in buffers), gaps[0])
     finding = Finding(
-        round=case.round.number,
+        round=round.number,
         stage="aggregation",
-        cause=cause,
-        message=message,
+        cause=explanation.cause,
+        message=explanation.message,
         tensor=worst.tensor,
         error=worst.error,
         bound=worst.bound,
+        reproduced=explanation.reproduced,
     )
-    if (
-        case.fit
-        and case.expected.shares is not None
-        and not np.allclose(case.fit.shares, case.expected.shares, atol=1e-5)
-    ):
-        finding.clients = [reply.client for reply in case.round.replies]
-        finding.expected_weights = case.expected.shares.tolist()
+    if case.has_parameters and case.fit and shares is not None and not np.allclose(case.fit.shares, shares, atol=1e-5):
+        finding.clients = [reply.client for reply in round.replies]
+        finding.expected_weights = shares.tolist()
         finding.found_weights = (np.round(case.fit.shares, 6) + 0.0).tolist()
     return finding
 
 
-def _listed(names: list[str]) -> str:
+def _listed(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _noise(case: Mismatch) -> Explanations:
-    if NOISE_DEVIATION not in case.names and NOISE_MEAN not in case.names:
-        return
-    floats = case.round.layout.floats
-    rest = residual(case.found, case.expected, floats)
+def _noise(case: Mismatch) -> Iterator[Explanation]:
+    comparison, sigma = case.comparison, case.expected.noise
+    rest = comparison.residual(case.expected.value)
     # The right noise around a wrong mean also leaves too large a residual.
-    for mistake in case.mistakes():
-        other = replace(case.expected, value=mistake.value)
-        is_closer = np.linalg.norm(residual(case.found, other, floats)) < np.linalg.norm(rest)
-        if is_closer and all(gap.ratio <= 1 for gap in noise_gaps(case.found, other, floats)):
-            yield mistake.cause, mistake.message
-    numbers = f"a residual of mean {rest.mean():.2g} and deviation {math.sqrt(np.mean(rest**2)):.4g}"
-    defined = f"the defined noise has 0 and {case.expected.noise:.4g}"
-    yield "wrong_noise", f"beyond the clipped mean lies {numbers}; {defined}"
+    for mistake in case.mistakes:
+        is_closer = np.linalg.norm(comparison.residual(mistake.value)) < np.linalg.norm(rest)
+        if is_closer and all(gap.ratio <= 1 for gap in comparison.noise_gaps(mistake.value, sigma)):
+            yield Explanation(mistake.cause, mistake.message, [*NOISE_GAPS, *case.reproduced_by(mistake)])
+    deviation = math.sqrt(np.mean(rest**2))
+    if NOISE_DEVIATION not in case.names:
+        message = "the noise has the defined size, and what lies under it is not the clipped mean"
+        yield Explanation("wrong_mean_under_noise", message, NOISE_GAPS, reproduced=False)
+    is_noise = all(gap.ratio <= 1 for gap in comparison.noise_gaps(case.expected.value, deviation))
+    numbers = f"a residual of mean {rest.mean():.2g} and deviation {deviation:.4g}"
+    message = f"beyond the clipped mean lies {numbers}; the defined noise has 0 and {sigma:.4g}"
+    yield Explanation("wrong_noise", message, NOISE_GAPS, is_noise)
 
 
-def _untouched(case: Mismatch) -> Explanations:
-    names, round = case.names, case.round
+def _untouched(case: Mismatch) -> Iterator[Explanation]:
+    names, round, everything = case.names, case.round, list(case.found)
     if all(name not in round.layout.floats and not case.found[name].any() for name in names):
-        yield "integer_buffer_zeroed", f"an integer buffer came back as zero: {_listed(names)}"
-    if _equal(case.found, round.model, names):
-        if _equal(case.found, round.model, list(case.found)):
-            yield "model_unchanged", "the global model was not updated"
-        elif not set(names) & set(round.layout.trainable):
-            yield "buffers_left_out", f"buffers were left out of the aggregation: {_listed(names)}"
-        yield "tensor_not_aggregated", f"not aggregated, and left as it was: {_listed(names)}"
+        yield Explanation("integer_buffer_zeroed", f"an integer buffer came back as zero: {_listed(names)}", names)
+    if case.equals(round.model, names):
+        if case.equals(round.model, everything):
+            yield Explanation("model_unchanged", "the global model was not updated", names)
+        elif not case.has_parameters:
+            yield Explanation("buffers_left_out", f"buffers were left out of the aggregation: {_listed(names)}", names)
+        yield Explanation("tensor_not_aggregated", f"not aggregated, and left as it was: {_listed(names)}", names)
     for reply in round.replies:
         # A whole model from one client is a matter of weights or of selection, which come later.
-        if _equal(case.found, reply.arrays, names) and not _equal(case.found, reply.arrays, list(case.found)):
-            yield "tensor_not_aggregated", f"not aggregated, and taken from client {reply.client}: {_listed(names)}"
+        if case.equals(reply.arrays, names) and not case.equals(reply.arrays, everything):
+            message = f"not aggregated, and taken from client {reply.client}: {_listed(names)}"
+            yield Explanation("tensor_not_aggregated", message, names)
 
 
-def _equal(first: Weights, second: Weights, names: list[str]) -> bool:
-    return all(np.array_equal(first[name], second[name]) for name in names)
-
-
-def _swapped(case: Mismatch) -> Explanations:
+def _swapped(case: Mismatch) -> Iterator[Explanation]:
     if len(case.names) == 2:
         value, bound = case.expected.value, case.expected.bound
         first, second = sorted(case.names)
         if case.matches(first, value[second], bound[second]) and case.matches(second, value[first], bound[first]):
-            yield "tensors_swapped", f"{first} and {second} were swapped"
+            yield Explanation("tensors_swapped", f"{first} and {second} were swapped", case.names)
 
 
-def _mistake(case: Mismatch) -> Explanations:
-    stepped = [name for name in case.round.layout.trainable if name in case.round.layout.floats]
-    if set(stepped) & set(case.names):
-        for mistake in case.mistakes():
-            bound = mistake.bound or case.expected.bound
-            if all(case.matches(name, mistake.value[name], bound[name]) for name in stepped):
-                yield mistake.cause, mistake.message
+def _mistake(case: Mismatch) -> Iterator[Explanation]:
+    """A mistake must give every parameter that it speaks of. Those that speak of buffers alone come last."""
+    for mistake in case.mistakes:
+        bound = mistake.bound or case.expected.bound
+        parameters = [name for name in case.round.layout.trainable if name in mistake.value]
+        if bool(parameters) == case.has_parameters and all(
+            case.matches(name, mistake.value[name], bound[name]) for name in parameters
+        ):
+            yield Explanation(mistake.cause, mistake.message, case.reproduced_by(mistake))
 
 
-def _buffers(case: Mismatch) -> Explanations:
-    if not set(case.names) & set(case.round.layout.trainable):
+def _buffers(case: Mismatch) -> Iterator[Explanation]:
+    if not case.has_parameters:
         kind = "buffers" if set(case.names) & set(case.round.layout.floats) else "integer buffers"
-        yield ("buffers_differ", f"the parameters follow the definition and {kind} do not: {_listed(case.names)}")
+        message = f"{kind} do not follow the definition, in no known way: {_listed(case.names)}"
+        yield Explanation("buffers_differ", message, case.names, reproduced=False)
 
 
-def _rounded(case: Mismatch) -> Explanations:
-    found, value = (flatten(weights, case.names) for weights in (case.found, case.expected.value))
+def _rounded(case: Mismatch) -> Iterator[Explanation]:
+    found, value, bound = (case.flat(one, case.names) for one in (case.found, case.expected.value, case.expected.bound))
     if np.array_equal(found, found.astype(np.float16)) and np.allclose(found, value, rtol=2e-3, atol=1e-6):
-        yield "float16_aggregate", "the aggregate was rounded to float16"
+        yield Explanation("float16_aggregate", "the aggregate was rounded to float16", case.names)
+    is_float64 = all(case.round.layout.dtypes[name] == "float64" for name in case.names)
+    if is_float64 and np.all(np.abs(found - value) <= bound * 2.0 ** (52 - 23)):
+        yield Explanation("float32_aggregate", "a float64 model was aggregated with float32's precision", case.names)
 
 
-def _clip_norm(case: Mismatch) -> Explanations:
+def _clip_norm(case: Mismatch) -> Iterator[Explanation]:
     facts = case.expected.facts
-    if "clip_norm" not in facts or not case.fit:
+    if not case.strategy.clips or not case.fit:
         return
     kept = case.fit.shares / case.round.shares
     used = float(np.max(kept * facts["norms"]))
     if not np.allclose(kept, np.minimum(1, used / facts["norms"]), atol=1e-3):
         return
-    wanted, before = facts["clip_norm"], facts["previous_clip_norm"]
+    wanted, before, covers = facts["clip_norm"], facts["previous_clip_norm"], _fitted(case)
     if np.allclose(kept, 1, atol=1e-4):
-        yield "not_clipped", f"no update was clipped; the definition clips them to norm {wanted:.4g}"
+        yield Explanation(
+            "not_clipped", f"no update was clipped; the definition clips them to norm {wanted:.4g}", covers
+        )
     elif (used - before) * (wanted - before) < 0:
         message = f"the clipping norm moved the wrong way: from {before:.4g} to {used:.4g}, not to {wanted:.4g}"
-        yield "clip_norm_wrong_way", message
-    yield "wrong_clip_norm", f"updates were clipped to norm {used:.4g}, not {wanted:.4g}"
+        yield Explanation("clip_norm_wrong_way", message, covers)
+    yield Explanation("wrong_clip_norm", f"updates were clipped to norm {used:.4g}, not {wanted:.4g}", covers)
 
 
-def _weights(case: Mismatch) -> Explanations:
+def _weights(case: Mismatch) -> Iterator[Explanation]:
     if not case.fit or case.expected.shares is None or case.strategy.clips:
         return
-    if explanation := explain_shares(case.fit, case.expected.shares, case.round):
-        yield explanation
+    if explained := explain_shares(case.fit, case.expected.shares, case.round):
+        yield Explanation(*explained, _fitted(case), reproduced=explained[0] != "other_weights")
 
 
-def _scaled(case: Mismatch) -> Explanations:
-    before, found, value = (
-        flatten(weights, case.round.layout.trainable) for weights in (case.round.model, case.found, case.expected.value)
+def _fitted(case: Mismatch) -> list[str]:
+    """The tensors still to explain that the fitted weights give."""
+    assert case.fit is not None
+    round, fit, names = case.round, case.fit, []
+    for name in case.names:
+        value = round.combine(name, np.where(np.abs(fit.shares) > 1e-9, fit.shares, 0)) + fit.leftover * round.model[
+            name
+        ].astype(np.float64)
+        step = np.abs(case.flat(case.found, [name]) - case.flat(round.model, [name]))
+        bound = 2 * case.expected.bound[name] * max(1, np.abs(fit.shares).sum()) + 1e-3 * step.mean()
+        if case.matches(name, value, bound):
+            names.append(name)
+    return names
+
+
+def _scaled(case: Mismatch) -> Iterator[Explanation]:
+    def is_scaled(names: list[str], factor: float) -> bool:
+        before, found, value = (case.flat(one, names) for one in (case.round.model, case.found, case.expected.value))
+        return bool(np.linalg.norm(found - before - factor * (value - before)) < 1e-3 * np.linalg.norm(found - before))
+
+    trainable = list(case.round.layout.trainable)
+    wanted, taken = (
+        case.flat(one, trainable) - case.flat(case.round.model, trainable) for one in (case.expected.value, case.found)
     )
-    wanted, taken = value - before, found - before
     factor = float(wanted @ taken / (wanted @ wanted)) if wanted.any() else 1.0
-    if abs(factor - 1) > 1e-3 and np.linalg.norm(taken - factor * wanted) < 1e-3 * np.linalg.norm(taken):
-        yield "step_scaled", f"the whole step is {factor:.4g} times the definition's"
+    if abs(factor - 1) > 1e-3 and is_scaled(trainable, factor):
+        covers = [name for name in case.names if name in trainable or is_scaled([name], factor)]
+        yield Explanation("step_scaled", f"the whole step is {factor:.4g} times the definition's", covers)

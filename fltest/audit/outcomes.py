@@ -1,11 +1,12 @@
 """Each cell's audit as an outcome."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fltest.records.findings import Finding
-from fltest.records.reports import Outcome, RunResult
+from fltest.records.findings import Audit, Finding
+from fltest.records.reports import Outcome, RunResult, Status
 
 MAX_WEIGHTS_SHOWN = 12
 
@@ -16,29 +17,68 @@ def audit_outcomes(runs: Sequence[RunResult], label: Callable[[dict[str, Any]], 
 
 
 def _outcome(run: RunResult, label: str) -> Outcome:
-    evidence: dict[str, Any] = {"run_ids": [run.run_id]}
-    finding = run.audit.finding if run.audit else None
+    audit = run.audit or Audit()
+    evidence: dict[str, Any] = {"run_ids": [run.run_id], "rounds_judged": len(audit.error_over_bound)}
     lines = []
-    if finding:
-        evidence |= finding.model_dump(exclude_none=True)
-        lines += describe(finding)
-    if run.status != "success" and not (finding and finding.message in (run.error or "")):
+    if audit.finding:
+        evidence |= audit.finding.model_dump(exclude_none=True)
+        evidence["findings"] = [one.model_dump(include={"round", "stage", "cause"}) for one in audit.findings]
+        lines += [*describe(audit.finding), *_later(audit.findings)]
+    if run.status != "success" and not any(finding.message in (run.error or "") for finding in audit.findings):
         evidence.setdefault("cause", _crash_cause(run))
         lines.append(f"the cell failed: {run.error}")
+    status: Status = "FAIL" if lines else "PASS"
+    doubts = _inconclusive_rounds(run, audit)
     if not lines:
-        assert run.audit is not None
-        ratios = [ratio for ratio in run.audit.error_over_bound.values() if ratio is not None]
+        ratios = [ratio for round, ratio in audit.error_over_bound.items() if round not in doubts and ratio is not None]
         worst = f"; the largest error is {max(ratios):.2f} of its bound" if ratios else ""
         lines.append(f"{len(ratios)} of {len(run.history)} aggregates checked{worst}")
+        status = "INCONCLUSIVE" if doubts else "PASS"
+    if doubts and run.status == "success":
+        evidence["inconclusive_rounds"] = list(doubts)
+        for reason in dict.fromkeys(doubts.values()):
+            lines.append(f"{_rounds([round for round in doubts if doubts[round] == reason])} not judged: {reason}")
+    if audit.notes:
+        evidence["notes"] = audit.notes
+        lines += [f"note: {note}" for note in audit.notes]
     supplied = " (supplied)" if run.aggregation == "supplied" else ""
     return Outcome(
         test_type="audit",
         name=f"{run.run_name}{supplied} {label}",
-        status="FAIL" if "cause" in evidence else "PASS",
+        status=status,
         detail="\n".join(lines),
         evidence=evidence,
-        warnings=run.audit.warnings if run.audit else [],
+        warnings=list(audit.warnings),
     )
+
+
+def _inconclusive_rounds(run: RunResult, audit: Audit) -> dict[int, str]:
+    """A round is judged only if the record shows it, whoever wrote the record."""
+    judged = {round for round, ratio in audit.error_over_bound.items() if ratio is not None}
+    judged |= {finding.round for finding in audit.findings}
+    silent = {round: "the record holds no verdict on it" for round in run.history if round not in judged}
+    return dict(sorted((silent | audit.inconclusive).items()))
+
+
+def _later(findings: list[Finding]) -> Iterator[str]:
+    """A line for each way of failing, without the first finding itself."""
+    by_cause: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        by_cause[finding.stage, finding.cause].append(finding)
+    for first, *others in by_cause.values():
+        again = [finding.round for finding in others if finding.round != first.round]
+        repeated = f"the same in {_rounds(again)}" if again else ""
+        if first is not findings[0]:
+            yield describe(first)[0] + (f" ({repeated})" if again else "")
+        elif again:
+            yield repeated
+
+
+def _rounds(numbers: list[int]) -> str:
+    numbers = sorted(set(numbers))
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"rounds {numbers[0]} to {numbers[-1]}"
+    return ("round " if len(numbers) == 1 else "rounds ") + ", ".join(map(str, numbers))
 
 
 def _crash_cause(run: RunResult) -> str:

@@ -15,7 +15,7 @@ from fltest.trace.reader import Trace
 def audit_trace(trace: Trace, strategy: Strategy, name: str, params: dict[str, Any]) -> RunResult:
     """Judge every round. `name` and `params` label the run; the trace adds its size to them."""
     start = time.perf_counter()
-    auditor = Auditor(strategy, trace.initial, trace.header.settings)
+    auditor = Auditor(strategy, trace.initial, trace.header)
     history: dict[int, Metrics] = {}
     clients = set()
     for round in trace.rounds():

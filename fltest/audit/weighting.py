@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fltest._base.arrays import flatten
 from fltest._base.rounds import Round
-from fltest.strategies._bounds import Expectation
+from fltest.audit.comparison import Comparison
 
 MAX_ELEMENTS = 50_000
 
@@ -20,15 +19,17 @@ class Fit:
     leftover: float
 
 
-def fit_shares(round: Round, expected: Expectation) -> Fit | None:
+def fit_shares(comparison: Comparison) -> Fit | None:
     """None unless some weighting reproduces the result to rounding."""
-    names = [name for name in round.layout.trainable if name in round.layout.floats] or round.layout.floats
+    round, layout = comparison.round, comparison.round.layout
+    names = [name for name in layout.trainable if name in layout.floats] or layout.floats
     stride = sum(round.model[name].size for name in names) // MAX_ELEMENTS + 1
-    before, after, bound = (
-        flatten(weights, names)[::stride] for weights in (round.model, round.result, expected.bound)
-    )
-    updates = [flatten(reply.arrays, names)[::stride] - before for reply in round.replies]
-    basis, step = np.stack([*updates, before], axis=1), after - before
+    models = (round.model, round.result, comparison.expected.bound, *(reply.arrays for reply in round.replies))
+    rows = np.stack([comparison.flat(weights, names)[::stride] for weights in models])
+    before, after, bound, *replies = rows[:, (np.abs(rows) < 1e150).all(axis=0)]  # finite, and so are their squares
+    if not before.size:
+        return None
+    basis, step = np.stack([*(reply - before for reply in replies), before], axis=1), after - before
 
     def fits(solution: np.ndarray) -> bool:
         allowed = 4 * bound * max(1.0, float(np.abs(solution).sum())) + 1e-3 * np.abs(step).mean()
@@ -77,7 +78,8 @@ def explain_shares(fit: Fit, expected: np.ndarray, round: Round) -> tuple[str, s
     if proportional_to(wanted.astype(float)):
         return "unweighted", "all clients were weighted equally"
     if proportional_to(expected * used):
-        return "client_dropped", f"the aggregate leaves out {_clients(round, wanted & ~used)}"
+        alone = f"only one client was counted, {_clients(round, used)}; " if used.sum() == 1 else ""
+        return "client_dropped", f"{alone}the aggregate leaves out {_clients(round, wanted & ~used)}"
     if proportional_to(counts * wanted):
         return ("weighted_by_examples", "the chosen clients were weighted by examples; the definition is a plain mean")
     batch_sizes = {float(delivery.told["batch_size"]) for delivery in round.deliveries if "batch_size" in delivery.told}

@@ -74,18 +74,20 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
     (scratch / KEPT_FOLDER).mkdir()
     spec, status = job.spec, CellStatus(scratch)
-    error = supervise(lambda: _work(scratch, status), status, spec.timeout, lifeline)
+    error = supervise(lambda: _work(scratch, status, spec.device), status, spec.timeout, lifeline)
     went_on = round_folder(scratch / TRACE_FOLDER, spec.num_rounds + 1).exists()
     if job.keep_trace and (scratch / TRACE_FOLDER).exists():
         shutil.move(scratch / TRACE_FOLDER, scratch / KEPT_FOLDER / TRACE_FOLDER)
     if error and shutil.disk_usage(scratch).free < 2**20:  # then the cause could not be written either
         error = f"No space left on device in {scratch.parent}; free some, or set TMPDIR ({error})"
     history, audit = status.history(), status.audit() if job.audit else None
+    if audit:
+        audit.warnings += status.warnings()
     if error is None and len(history) < spec.num_rounds:
         finding = missing_round(len(history) + 1, spec.num_rounds)
         error = f"round {finding.round}: {finding.message}"
         if audit:
-            audit.finding = audit.finding or finding
+            audit.add(finding)
     elif error is None and (len(history) > spec.num_rounds or went_on):
         error = f"training went on after the last of {spec.num_rounds} rounds"
     return CellRecord(
@@ -103,9 +105,9 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     )
 
 
-def _work(scratch: Path, status: CellStatus) -> None:
+def _work(scratch: Path, status: CellStatus, device: str) -> None:
     try:
-        enter_sandbox(scratch)
+        enter_sandbox(scratch, device)
         from fltest.federation.facade import open_federation  # torch, unless the process is warm
         from fltest.federation.server import start_trace
 

@@ -29,7 +29,7 @@ def make_scratch() -> Path:
     return Path(tempfile.mkdtemp(prefix="flt", dir=root if len(root) < 24 and _PLAIN_PATH.fullmatch(root) else "/tmp"))
 
 
-def enter_sandbox(scratch: Path) -> None:
+def enter_sandbox(scratch: Path, device: str) -> None:
     """Point this process's home, temporary and working folders into the scratch folder."""
     home, temporary = scratch / "home", scratch / "tmp"
     home.mkdir()
@@ -45,6 +45,8 @@ def enter_sandbox(scratch: Path) -> None:
         FLWR_HOME=str(home / ".flwr"),
         TMPDIR=str(temporary),
     )
+    if device != "cuda":  # NVFlare's persistor loads the checkpoint on cuda:0 whenever it sees one
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     tempfile.tempdir = None
     os.chdir(scratch)
     if not _PLAIN_PATH.fullmatch(sys.executable) and Path(sys.executable).is_relative_to(sys.prefix):

@@ -19,6 +19,7 @@ from fltest.reporting.files import write_pages
 from fltest.reporting.overview import Overview
 from fltest.reporting.terminal import make_console, print_overview, say
 from fltest.testing.causes import group_causes
+from fltest.testing.verdict import passes
 from fltest.trace.reader import Trace
 
 
@@ -50,7 +51,7 @@ def audit(arguments: Namespace) -> int:
     write_pages(name, overview, stem)
     print_overview(console, overview)
     say(console, f"report: {stem}.html")
-    return 0 if overview.passed else 1
+    return 0 if passes(outcomes, strict=arguments.strict) else 1
 
 
 def _strategy(text: str) -> StrategyChoice:

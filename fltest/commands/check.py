@@ -29,7 +29,7 @@ def check(arguments: Namespace) -> int:
     """Train what is not cached, and run the command's checks."""
     plan = Plan(config_of(arguments), arguments.command, arguments.output, keep_trace=arguments.keep_trace)
     plan.check_runnable()
-    status = run_snakemake(Request(plan, verbose=arguments.verbose), options_of(arguments))
+    status = run_snakemake(Request(plan, verbose=arguments.verbose, strict=arguments.strict), options_of(arguments))
     folders = (Path(cell.folder, TRACE_FOLDER) for cell in plan.cells_for(*plan.kinds) if cell.keep_trace)
     if traces := [folder for folder in folders if folder.exists()]:
         print(

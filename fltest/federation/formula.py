@@ -9,6 +9,7 @@ from fltest._base.arrays import Weights, conform, copied
 from fltest._base.rounds import Layout, Reply, Round
 from fltest._base.seeds import derive_rng
 from fltest.strategies import Strategy
+from fltest.strategies._constants import set_aside_constants
 
 
 class FormulaAggregator:
@@ -25,7 +26,9 @@ class FormulaAggregator:
         self._rounds += 1
         round = Round(number=self._rounds, model=self._model, layout=self._layout, replies=replies)
         rng = derive_rng(self._seed, "server noise", self._rounds)
+        round, constants = set_aside_constants(round)
         with np.errstate(all="ignore"):
             model, self._state = self._strategy.aggregate(round, self._state, rng)
+        model |= {name: np.where(mask, self._model[name], model[name]) for name, mask in constants.items()}
         self._model = conform(model, self._template)
         return copied(self._model)

@@ -26,8 +26,11 @@ def start_trace(cell: CellContext) -> None:
         clients=list(range(spec.num_clients)),
         rounds=spec.num_rounds,
         settings={**cell.settings(), "device": spec.device},
+        settings_may_change=spec.implementation is not None,
     )
     write_start(cell.trace_folder, header, cell.task.initial)
+    for warning in cell.task.warnings:
+        cell.status.add_warning(warning)
 
 
 class RoundCloser:
@@ -36,7 +39,7 @@ class RoundCloser:
     def __init__(self, cell: CellContext) -> None:
         self._cell = cell
         self._trace = trace = Trace(cell.trace_folder)
-        self._auditor = Auditor(cell.job.spec.strategy.definition(), trace.initial, trace.header.settings)
+        self._auditor = Auditor(cell.job.spec.strategy.definition(), trace.initial, trace.header)
         self._model = trace.initial
         self._client_metrics: dict[str, float] = {}
 

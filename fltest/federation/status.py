@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fltest._base.files import write_atomically
+from fltest._base.seeds import stable_hash
 from fltest.records.cells import Metrics
 from fltest.records.findings import Audit
 
@@ -56,6 +57,14 @@ class CellStatus:
         """The audit as it was last stored."""
         file = self._folder / "audit.json"
         return Audit.model_validate_json(file.read_bytes()) if file.exists() else Audit()
+
+    def add_warning(self, message: str) -> None:
+        """Tell the user of something that an adapter had to do for its framework."""
+        write_atomically(self._folder / "warnings" / stable_hash(message), message)
+
+    def warnings(self) -> list[str]:
+        """Each of them once."""
+        return sorted(file.read_text("utf-8") for file in self._folder.glob("warnings/[!.]*"))
 
     def add_error(self, message: str) -> None:
         """The first error is the cause, and stays. A link is made whole or not at all."""

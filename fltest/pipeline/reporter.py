@@ -13,6 +13,7 @@ from fltest.pipeline.progress import ProgressWatcher
 from fltest.pipeline.request import Request
 from fltest.records.reports import PAGES
 from fltest.reporting.terminal import counts, make_console, print_overview, say
+from fltest.testing.verdict import passes
 
 
 class Reporter:
@@ -92,7 +93,7 @@ class Reporter:
             # At exit, to come after Snakemake's own last words. Handlers run last in, first out.
             atexit.register(say, console, f"report: {self._plan.stem}.html")
             atexit.register(print_overview, console, overview)
-        return overview.passed
+        return passes(overview.outcomes, strict=self._request.strict)
 
     def _stop_progress(self) -> None:
         if self._progress:

@@ -26,6 +26,7 @@ class Request:
     only_cells: list[Cell] = field(default_factory=list)
     quiet: bool = False
     verbose: bool = False
+    strict: bool = False  # an inconclusive outcome exits 1
     # Set only when the command started Snakemake:
     messages_fd: int | None = None  # the command's own stderr
     verdict_file: Path | None = None  # made on reaching a verdict, as exit status 1 alone may also be a crash

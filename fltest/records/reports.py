@@ -1,4 +1,4 @@
-"""The JSON reports, in format version 1."""
+"""The JSON reports."""
 
 from collections import Counter
 from datetime import UTC, datetime
@@ -9,7 +9,7 @@ from fltest.records.cells import CellRecord
 from fltest.records.stored import FORMAT_VERSION, Record, read_stored
 
 PAGES = (".html", ".csv", ".junit.xml")  # the suffixes of what is rendered from them
-Status = Literal["PASS", "FAIL", "SKIP", "XFAIL", "XPASS"]
+Status = Literal["PASS", "FAIL", "SKIP", "XFAIL", "XPASS", "INCONCLUSIVE"]
 TRACE_ENGINE = "trace"  # of a run that was recorded elsewhere, and only audited here
 
 

@@ -17,7 +17,9 @@ def junit_xml(name: str, overview: Overview) -> bytes:
         for outcome in outcomes:
             case = TestCase(printable(outcome.name), classname=printable(f"{name}.{check}"))
             detail = printable("\n".join([outcome.detail, *(f"warning: {text}" for text in outcome.warnings)]))
-            if kind := {"FAIL": Failure, "SKIP": Skipped, "XFAIL": Skipped}.get(outcome.status):
+            if kind := {"FAIL": Failure, "SKIP": Skipped, "XFAIL": Skipped, "INCONCLUSIVE": Skipped}.get(
+                outcome.status
+            ):
                 result = kind(detail.partition("\n")[0], outcome.status)
                 result.text = detail
                 case.result = [result]

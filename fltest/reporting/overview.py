@@ -11,20 +11,16 @@ from fltest.config.labels import show
 from fltest.records.cells import ARRAYS_FOLDER, LOG_FILE
 from fltest.records.reports import TRACE_ENGINE, Outcome, Report, RunResult, summarise
 from fltest.testing.causes import group_causes
+from fltest.testing.verdict import check_name, verdict
 from fltest.trace.format import round_folder
 
-MARKS = {"PASS": "✓", "FAIL": "✗", "SKIP": "–", "XFAIL": "≈", "XPASS": "!"}
-_SEVERITY = ["SKIP", "PASS", "XPASS", "XFAIL", "FAIL"]
+MARKS = {"PASS": "✓", "FAIL": "✗", "SKIP": "–", "XFAIL": "≈", "XPASS": "!", "INCONCLUSIVE": "?"}
+_SEVERITY = ["SKIP", "PASS", "XPASS", "XFAIL", "INCONCLUSIVE", "FAIL"]
 
 
 def printable(text: str) -> str:
     """Control characters would drive a terminal, and are not allowed in XML."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", "\ufffd", text)
-
-
-def check_name(outcome: Outcome) -> str:
-    """The check as users know it: determinism is stored as a differential test."""
-    return "determinism" if outcome.evidence.get("mode") == "determinism" else outcome.test_type
 
 
 def worst(statuses: Sequence[str]) -> str:
@@ -57,8 +53,7 @@ class Overview:
                 outcomes.setdefault((check_name(outcome), name, *outcome.evidence["run_ids"]), outcome)
         self.outcomes = list(outcomes.values())
         self.summary = summarise(self.outcomes)
-        self.passed = not self.summary["FAIL"]
-        self.verdict = "PASS" if self.passed else "FAIL"
+        self.verdict = verdict(self.outcomes)
 
     @cached_property
     def audits(self) -> dict[str, Outcome]:
@@ -105,7 +100,7 @@ class Overview:
         if outcome.evidence["cause"] == "not_finite":
             return "training diverged; lower client_lr or the strength of the attack"
         if check_name(outcome) == "determinism":
-            return "look for `reply_order: arrival`, or for randomness in your own code that is not seeded"
+            return "look for randomness that is not seeded, the order of a set, or `reply_order: arrival`"
         if outcome.test_type == "metamorphic":
             return "try other seeds to tell noise from a trend"
         if all(run.audit for run in runs):

@@ -14,7 +14,8 @@ from plotly.offline import get_plotlyjs
 from fltest.config.labels import Labeller, show, varying_knobs
 from fltest.records.cells import LOG_FILE, RECONSTRUCTION_FILE
 from fltest.records.reports import Outcome, RunResult, summarise
-from fltest.reporting.overview import MARKS, Overview, check_name, worst
+from fltest.reporting.overview import MARKS, Overview, worst
+from fltest.testing.verdict import check_name
 
 
 @dataclass
@@ -49,6 +50,7 @@ def html_page(name: str, overview: Overview, folder: Path) -> str:
         summarise=summarise,
         show=show,
         statuses=statuses,
+        remarked=[o for o in overview.audits.values() if o.status == "PASS" and (o.warnings or "notes" in o.evidence)],
         groups=_groups(overview, statuses),
         columns=list(dict.fromkeys(run.run_name for run in runs)),
         shared={key: value for run in runs for key, value in run.params.items() if key not in varying},
@@ -80,7 +82,7 @@ def _groups(overview: Overview, statuses: dict[str, str]) -> list[Group]:
         group.status = worst(
             [statuses[run.run_id] for run in group.runs] + [group.parity.status if group.parity else "SKIP"]
         )
-    return sorted(groups.values(), key=lambda group: group.status != "FAIL")
+    return sorted(groups.values(), key=lambda group: (group.status != "FAIL", group.status != "INCONCLUSIVE"))
 
 
 def _versions(runs: list[RunResult]) -> dict[str, dict[str, Any]]:

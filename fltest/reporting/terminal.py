@@ -12,11 +12,19 @@ from rich.text import Text
 from fltest.config.knobs import DEFAULTS, written
 from fltest.config.labels import Params, show, varying_knobs
 from fltest.records.reports import Outcome, Pitfall, RunResult, summarise
-from fltest.reporting.overview import MARKS, Overview, check_name, printable
+from fltest.reporting.overview import MARKS, Overview, printable
+from fltest.testing.verdict import check_name, idle_checks
 
 MAX_ROWS = 20
 MAX_LISTED = 8
-STYLES = {"PASS": "green", "FAIL": "bold red", "SKIP": "dim", "XFAIL": "yellow", "XPASS": "yellow"}
+STYLES = {
+    "PASS": "green",
+    "FAIL": "bold red",
+    "SKIP": "dim",
+    "XFAIL": "yellow",
+    "XPASS": "yellow",
+    "INCONCLUSIVE": "bold yellow",
+}
 _ALWAYS_STATED = ("dataset", "data_distribution", "model_name", "num_clients", "num_rounds", "strategy")
 _INDENT = " " * 8
 
@@ -90,6 +98,8 @@ def print_overview(console: Console, overview: Overview) -> None:
             say(console, _INDENT + "; ".join(notes))
         say(console, f"{_INDENT}next: {failure.advice}")
     say(console)
+    for check in idle_checks(overview.outcomes):
+        say(console, f"the {check} check judged nothing at all", STYLES["INCONCLUSIVE"])
     say(console, f"{overview.verdict}: {counts(overview.summary)}", STYLES[overview.verdict])
 
 
@@ -108,7 +118,7 @@ def _print_runs(console: Console, overview: Overview) -> None:
     def status(run: RunResult) -> str:
         return overview.audits[run.run_id].status if run.run_id in overview.audits else "SKIP"
 
-    runs = sorted(overview.runs.values(), key=lambda run: status(run) == "FAIL")
+    runs = sorted(overview.runs.values(), key=lambda run: (status(run) == "FAIL", status(run) == "INCONCLUSIVE"))
     extra = ("attack_success_rate", "per_client_acc_min", "reconstruction_psnr", "membership_inference_auc")
     metrics = [name for name in ("accuracy", "loss", *extra) if any(name in run.final for run in runs)]
     rows = [
@@ -127,13 +137,16 @@ def _print_runs(console: Console, overview: Overview) -> None:
 
 def _print_unfailed(console: Console, check: str, outcomes: list[Outcome]) -> None:
     """Each is listed while they are few. Plain audit passes stand in the table."""
-    notable = [o for o in outcomes if o.status in ("XFAIL", "XPASS") or (o.warnings and o.status != "FAIL")]
     listed = [outcome for outcome in outcomes if outcome.status != "FAIL"]
+    notable = [o for o in listed if o.status not in ("PASS", "SKIP") or o.warnings or "notes" in o.evidence]
     say(console)
     if check == "audit" or len(listed) > MAX_LISTED:
         warned = sum(bool(outcome.warnings) for outcome in outcomes)
         say(console, f"{check}: {counts(summarise(outcomes))}" + (f"; {warned} with a warning" if warned else ""))
-        listed = sorted(notable, key=lambda outcome: outcome.status != "XPASS")[: MAX_LISTED // 2]
+        # One of each kind first, so that a common warning does not crowd out a rare one.
+        kinds = {(o.status, *(text[:24] for text in o.warnings)): o for o in reversed(notable)}
+        ranked = sorted(notable, key=lambda o: (o not in kinds.values(), o.status not in ("INCONCLUSIVE", "XPASS")))
+        listed = ranked[: max(MAX_LISTED // 2, min(len(kinds), MAX_LISTED))]
     for outcome in listed:
         _print_outcome(console, outcome)
 

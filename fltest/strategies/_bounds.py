@@ -1,4 +1,4 @@
-"""What a correct float32 implementation may return."""
+"""What a correct implementation may return, in the model's own types."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,38 +8,52 @@ import numpy as np
 
 from fltest._base.arrays import Weights
 from fltest._base.rounds import Round
+from fltest.strategies._precision import FLOAT32, Precision, coarsest, precision_of
 
-EPSILON = float(np.finfo(np.float32).eps)  # twice the error of one rounding
-TINY = float(np.finfo(np.float32).tiny)
-SIGMAS = 6  # a correct noisy round fails about once in 10⁸
+SIGMAS = 6  # a correct noisy round fails about once in 10⁸ for each client
 
 
 @dataclass(frozen=True, kw_only=True)
 class Expectation:
-    """`value` ± `bound`, element by element; with `noise`, plus Gaussian noise of that deviation."""
+    """`value` ± `bound`, element by element; with `noise`, plus Gaussian noise of that deviation.
+
+    Where the value or the bound is not finite, the definition gives no number.
+    """
 
     value: Weights
     bound: Weights
-    shares: np.ndarray | None = None  # each client's weight, where the rule is a weighted sum
+    shares: np.ndarray | None = None  # each reply's weight, where the rule is a weighted sum
     noise: float = 0.0
+    doubt: str | None = None  # why matching this result would earn no PASS
     state: Any = None  # for the next round
     facts: dict[str, Any] = field(default_factory=dict)  # for the diagnosis
 
 
-def sum_bound(num_clients: int, magnitude: np.ndarray) -> np.ndarray:
+class UndefinedError(Exception):
+    """The definition says nothing of this round. The message says why."""
+
+
+def sum_bound(num_clients: int, magnitude: np.ndarray, precision: Precision) -> np.ndarray:
     """n − 1 additions, and a few roundings for the weights, the division and a detour through updates."""
-    return (num_clients + 3) * EPSILON * magnitude + TINY
+    return (num_clients + 3) * precision.epsilon * magnitude + precision.tiny * (1 + num_clients // 4)
+
+
+def size_of(before: np.ndarray, kind: type = np.float64) -> np.ndarray:
+    """The magnitude that the previous model adds to a sum. Where it is not finite, it cannot have been used."""
+    return np.nan_to_num(np.abs(before.astype(kind, copy=False)), nan=0, posinf=0)
 
 
 def mean_bound(round: Round, shares: np.ndarray) -> Weights:
     """How far a weighted mean may be off, for each tensor."""
     bounds = {}
     for name, before in round.model.items():
-        magnitude = np.abs(before.astype(np.float32, copy=False))
+        precision = precision_of(round, name)
+        kind = np.float64 if precision.epsilon < FLOAT32.epsilon else np.float32
+        magnitude = size_of(before, kind)
         for share, reply in zip(shares, round.replies, strict=True):
             if share:
-                magnitude = magnitude + float(share) * np.abs(reply.arrays[name].astype(np.float32, copy=False))
-        bounds[name] = sum_bound(len(shares), magnitude)
+                magnitude = magnitude + float(share) * np.abs(reply.arrays[name].astype(kind, copy=False))
+        bounds[name] = sum_bound(len(shares), magnitude, precision)
     return bounds
 
 
@@ -48,9 +62,14 @@ def weighted_mean(round: Round, shares: np.ndarray) -> Expectation:
     return Expectation(value=round.mean(shares), bound=mean_bound(round, shares), shares=shares)
 
 
-def norm_tolerance(round: Round) -> float:
-    """The relative error of a float32 sum of squares over the model; its roundings add like a random walk."""
-    return (math.sqrt(sum(round.model[name].size for name in round.layout.floats)) + len(round.replies)) * EPSILON
+def norm_tolerance(round: Round, precision: Precision | None = None) -> float:
+    """The relative error of a sum of squares over the model. Its roundings add like a random walk.
+
+    Libraries add 16-bit numbers up in float32, so only the terms have the coarser rounding.
+    """
+    epsilon = (precision or coarsest(round)).epsilon
+    size = sum(round.model[name].size for name in round.layout.floats)
+    return math.sqrt(size) * min(epsilon, FLOAT32.epsilon) + len(round.replies) * epsilon
 
 
 def deviation_range(size: int) -> tuple[float, float]:

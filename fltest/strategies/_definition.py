@@ -24,8 +24,10 @@ class Strategy(Params):
     """An algorithm and its parameters. `told` and `send` are its client half, and the rest its server half."""
 
     has_state: ClassVar[bool] = False
-    is_robust: ClassVar[bool] = False  # it can reject an attacker's reply
+    is_robust: ClassVar[bool] = False  # it must reject a non-finite value, where a mean may pass it on
     clips: ClassVar[bool] = False
+    is_weighted: ClassVar[bool] = True
+    when_idle: ClassVar[str] = ""  # what it means that the result is FedAvg's
 
     def too_few(self, num_clients: int) -> str | None:
         """Why the algorithm is not defined for so few clients, if it is not."""
@@ -42,14 +44,26 @@ class Strategy(Params):
         """What a client sends, and what it keeps for its next round. At first it has kept nothing."""
         return trained, kept
 
+    @property
+    def changes_clients(self) -> bool:
+        """Whether the client half is other than FedAvg's."""
+        return type(self).send is not Strategy.send or self.told() != Strategy.told(self)
+
     def aggregate(self, round: Round, state: Any, rng: "np.random.Generator") -> tuple[Weights, Any]:
         """The next global model in float64, and the next state. The first state is None."""
         raise NotImplementedError
 
     def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
-        """Every result that the definition allows: more than one where a tie may go either way."""
+        """Every result that the definition allows: more than one where a tie may go either way.
+
+        Raises UndefinedError for a round that the definition does not cover.
+        """
         raise NotImplementedError
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         """The likely ways to get this algorithm wrong. The diagnosis tests each against the result."""
         yield from ()
+
+    def warning(self, round: Round) -> str | None:
+        """What a user should know even if this round is as defined."""
+        return None

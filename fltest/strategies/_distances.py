@@ -1,18 +1,20 @@
 """What rules share that choose replies by their distances."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fltest._base.arrays import digest
+from fltest._base.arrays import digest, is_finite
 from fltest._base.rounds import Round
+from fltest.strategies._bounds import UndefinedError, norm_tolerance
+from fltest.strategies._precision import FLOAT32, coarsest
 
 MAX_TIES = 2000  # only clients that send the same model tie this often, and then any choice serves
 COUNTERS_IN_DISTANCE = "integer buffers, such as BatchNorm's batch counter, were counted in the distances"
 
 
 def squared_distances(round: Round, names: Sequence[str]) -> np.ndarray:
-    """Between every two replies, over the tensors named."""
+    """Between every two replies, over the tensors named. A non-finite reply is infinitely far from all."""
     size = len(round.replies)
     distances = np.zeros((size, size))
     for name in names:
@@ -20,6 +22,7 @@ def squared_distances(round: Round, names: Sequence[str]) -> np.ndarray:
         for client in range(size - 1):
             gaps = rows[client + 1 :] - rows[client]
             distances[client, client + 1 :] += np.einsum("ij,ij->i", gaps, gaps)
+    distances[np.isnan(distances)] = np.inf
     return distances + distances.T
 
 
@@ -38,3 +41,27 @@ def plain_shares(chosen: Sequence[int], num_clients: int) -> np.ndarray:
 def by_content(round: Round) -> list[int]:
     """An order for breaking ties that does not depend on the order of the replies."""
     return sorted(range(len(round.replies)), key=lambda client: digest(round.replies[client].arrays))
+
+
+def require_few_faults(round: Round, num_byzantine: int) -> None:
+    """The rules promise nothing beyond f faulty replies."""
+    faulty = sum(not is_finite(reply.arrays) for reply in round.replies)
+    if faulty > num_byzantine:
+        raise UndefinedError(f"{faulty} replies are not finite, and the rule withstands {num_byzantine}")
+
+
+def require_in_range(round: Round, score: float) -> None:
+    """A choice cannot be judged if its score overflows the model's type."""
+    precision = coarsest(round)
+    if not score < precision.largest:
+        raise UndefinedError(f"the distances between the replies overflow {precision.name}")
+
+
+def tie_tolerances(round: Round) -> Iterator[tuple[float, str | None]]:
+    """How close two scores must be to tie. A 16-bit type blurs so much that such a tie leaves a doubt."""
+    precision = coarsest(round)
+    if precision.epsilon <= FLOAT32.epsilon:
+        yield norm_tolerance(round), None
+    else:
+        yield norm_tolerance(round, FLOAT32), None
+        yield norm_tolerance(round), f"another reply scores better, though by less than {precision.name} can tell"

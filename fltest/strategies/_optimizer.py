@@ -1,6 +1,6 @@
 """What server optimizers share. They step parameters and average buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 from fltest._base.arrays import Weights
 from fltest._base.model import Decay, NonNegative, Positive
 from fltest._base.rounds import Round
-from fltest.strategies._bounds import EPSILON, TINY, Expectation, mean_bound
-from fltest.strategies._definition import Strategy
+from fltest.strategies._bounds import Expectation, mean_bound
+from fltest.strategies._definition import Mistake, Strategy
+from fltest.strategies._precision import Precision, precision_of
 
 
 class ServerOptimizer(Strategy):
@@ -21,7 +22,9 @@ class ServerOptimizer(Strategy):
         """One tensor's step and next moments. The first moments are None."""
         raise NotImplementedError
 
-    def step_bound(self, delta: np.ndarray, slack: np.ndarray, moments: Any, errors: Any) -> tuple[np.ndarray, Any]:
+    def step_bound(
+        self, delta: np.ndarray, slack: np.ndarray, moments: Any, errors: Any, precision: Precision
+    ) -> tuple[np.ndarray, Any]:
         """How far the step may be off when Δ may be off by `slack`, and the errors that the moments carry on."""
         raise NotImplementedError
 
@@ -34,15 +37,42 @@ class ServerOptimizer(Strategy):
         return model, moments
 
     def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
+        """Buffers are followed as if stepped too, to recognise a server that does so."""
         moments, errors = map(dict, state or ({}, {}))
-        value, bound = round.mean(round.shares), mean_bound(round, round.shares)
-        for name in round.layout.trainable:
-            before = round.model[name]
-            delta = value[name] - before
+        mean, slack = round.mean(round.shares), mean_bound(round, round.shares)
+        value, bound = {}, {}
+        for name, before in round.model.items():
+            precision, delta = precision_of(round, name), mean[name] - before
             step, moments[name] = self.step(delta, moments.get(name))
-            spread, errors[name] = self.step_bound(delta, bound[name], moments[name], errors.get(name))
-            value[name], bound[name] = before + step, spread + 4 * EPSILON * (np.abs(before) + np.abs(step)) + TINY
-        yield Expectation(value=value, bound=bound, state=(moments, errors), facts={"moments": moments})
+            spread, errors[name] = self.step_bound(delta, slack[name], moments[name], errors.get(name), precision)
+            value[name] = before + step
+            bound[name] = spread + 4 * precision.epsilon * (np.abs(before) + np.abs(step)) + precision.tiny
+        trainable = round.layout.trainable
+        yield Expectation(
+            value=mean | only(value, trainable),
+            bound=slack | only(bound, trainable),
+            state=(moments, errors),
+            facts={"moments": moments, "stepped": (value, bound)},
+        )
+
+    def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
+        yield stepped_buffers(round, *expected.facts["stepped"])
+
+
+def only(weights: Weights, names: Iterable[str]) -> Weights:
+    """Those of the tensors."""
+    return {name: weights[name] for name in names}
+
+
+def stepped_buffers(round: Round, value: Weights, bound: Weights) -> Mistake:
+    """The mistake of stepping buffers, given what a step makes of every tensor."""
+    buffers = round.model.keys() - round.layout.trainable
+    return Mistake(
+        "buffers_differ",
+        "buffers were stepped like parameters; the definition averages them",
+        only(value, buffers),
+        bound,
+    )
 
 
 class AdaptiveOptimizer(ServerOptimizer):
@@ -67,13 +97,17 @@ class AdaptiveOptimizer(ServerOptimizer):
         v = self.second_moment(v, delta**2)
         return self.eta * m / (np.sqrt(v) + self.tau), (m, v)
 
-    def step_bound(self, delta: np.ndarray, slack: np.ndarray, moments: Any, errors: Any) -> tuple[np.ndarray, Any]:
+    def step_bound(
+        self, delta: np.ndarray, slack: np.ndarray, moments: Any, errors: Any, precision: Precision
+    ) -> tuple[np.ndarray, Any]:
         """Carries an error for m and an interval for v from round to round, as the framework carries m and v."""
         m, size, slack = np.abs(moments[0]), np.abs(delta), slack.astype(np.float64)
+        squares = [np.maximum(size - slack, 0) ** 2, (size + slack) ** 2]
         m_error, *v = errors or (0.0, self.initial_v, self.initial_v)
-        m_error = self.beta_1 * m_error + 2 * (1 - self.beta_1) * slack + 2 * EPSILON * m
-        low, high = self.second_moment_range(v, [np.maximum(size - slack, 0) ** 2, (size + slack) ** 2])
-        rounding = 3 * EPSILON * np.maximum(high, v[1]) + TINY
-        low, high = np.maximum(low - rounding, 0), high + rounding
+        m_error = self.beta_1 * m_error + 2 * (1 - self.beta_1) * slack + 2 * precision.epsilon * m + precision.tiny
+        low, high = self.second_moment_range(v, squares)
+        rounding = 3 * precision.epsilon * np.maximum(high, v[1]) + precision.tiny
+        low, high = np.maximum(low - rounding, 0), np.where(squares[1] < precision.largest, high + rounding, np.inf)
         most, least = 1 / (np.sqrt(low) + self.tau), 1 / (np.sqrt(high) + self.tau)
-        return self.eta * (m_error * most + m * (most - least)), (m_error, low, high)
+        spread = self.eta * (m_error * most + m * (most - least))
+        return np.where(high < precision.largest, spread, np.inf), (m_error, low, high)

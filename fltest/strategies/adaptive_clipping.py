@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import model_validator
@@ -12,7 +12,26 @@ from fltest._base.arrays import Weights, flatten
 from fltest._base.model import NonNegative, Positive, Share
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import SIGMAS, Expectation, deviation_range, norm_tolerance
-from fltest.strategies.fixed_clipping import FixedClipping, clipped_shares, update_norms
+from fltest.strategies._definition import Mistake
+from fltest.strategies.fixed_clipping import FixedClipping, clipped_shares, readings, update_norms
+
+
+class _Followed(NamedTuple):
+    low: float
+    high: float
+    previous: float
+    # The norms so far of a server that takes the clipped share for the unclipped one, and of one that also
+    # counts integer buffers in an update's norm.
+    backwards: list[float]
+    backwards_with_counters: list[float]
+
+
+def _moved(round: Round) -> np.ndarray:
+    """The elements that tell of the norm: finite, and not left as they were by the server and every client."""
+    floats = round.layout.floats
+    before, after = flatten(round.model, floats), flatten(round.result, floats)
+    differs = [flatten(reply.arrays, floats) != before for reply in round.replies]
+    return np.isfinite(after) & np.any([after != before, *differs], axis=0)
 
 
 class AdaptiveClipping(FixedClipping):
@@ -50,29 +69,59 @@ class AdaptiveClipping(FixedClipping):
 
     def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
         """The norm is followed as a range, since its count may be noisy."""
-        low, high, previous = state or [self.clip_norm] * 3
-        norms, tolerance = update_norms(round, round.layout.floats), norm_tolerance(round)
+        start = self.clip_norm
+        state = state or _Followed(start, start, start, [start], [start])
+        for reading, norms, doubt in readings(round):
+            yield replace(self._followed(reading, norms, state), doubt=doubt)
+
+    def _followed(self, round: Round, norms: np.ndarray, state: _Followed) -> Expectation:
+        low, high, tolerance, size = state.low, state.high, norm_tolerance(round), len(norms)
         clip_norm = low if low == high else self._likeliest_norm(round, norms, low, high)
-        expected = self._expectation(round, norms, clip_norm, previous)
+        expected = self._expectation(round, norms, clip_norm, state.previous)
         if expected.noise:  # the noise's deviation measures the norm that was used
-            least, most = deviation_range(sum(round.model[name].size for name in round.layout.floats))
+            least, most = deviation_range(max(1, int(_moved(round).sum())))
             low, high = max(low, clip_norm / most), min(high, clip_norm / least)
         blur = SIGMAS * self.count_stddev
-        low, high = (
-            self._next_norm(low, np.sum(norms <= high * (1 + tolerance)) + blur, len(norms)),
-            self._next_norm(high, np.sum(norms <= low * (1 - tolerance)) - blur, len(norms)),
+        following = _Followed(
+            low=self._next_norm(low, np.sum(norms <= high * (1 + tolerance)) + blur, size),
+            high=self._next_norm(high, np.sum(norms <= low * (1 - tolerance)) - blur, size),
+            previous=clip_norm,
+            backwards=self._backwards(state.backwards, norms),
+            backwards_with_counters=self._backwards(
+                state.backwards_with_counters, update_norms(round, list(round.model))
+            ),
         )
-        yield replace(expected, state=(low, high, clip_norm))
+        return replace(expected, state=following, facts=expected.facts | {"followed": state})
+
+    def _backwards(self, so_far: list[float], norms: np.ndarray) -> list[float]:
+        return [so_far[-1], self._next_norm(so_far[-1], int(np.sum(norms > so_far[-1])), len(norms))]
+
+    def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
+        yield from super().mistakes(round, expected)
+        followed, facts = expected.facts["followed"], expected.facts
+        moved = "the clipping norm moved the wrong way: from {:.4g} to {:.4g}, not to {:.4g}"
+        if len(followed.backwards) > 1:
+            before, used = followed.backwards
+            other = self._expectation(round, facts["norms"], used, before)
+            yield Mistake(
+                "clip_norm_wrong_way", moved.format(before, used, facts["clip_norm"]), other.value, other.bound
+            )
+            before, used = followed.backwards_with_counters
+            message = moved.format(before, used, facts["clip_norm"]) + "; integer buffers were counted in the norms"
+            yield Mistake("clip_norm_wrong_way", message, self._with_counters(round, used))
 
     def _likeliest_norm(self, round: Round, norms: np.ndarray, low: float, high: float) -> float:
-        floats = round.layout.floats
-        before = flatten(round.model, floats)
-        updates = np.stack([flatten(reply.arrays, floats) - before for reply in round.replies])
-        step = flatten(round.result, floats) - before
+        floats, moved = round.layout.floats, _moved(round)
+        before = flatten(round.model, floats)[moved]
+        # In units of each update's norm, so that an attacker's huge one does not overflow.
+        units = np.where(np.isfinite(norms) & (norms > 0), norms, 1)
+        updates = np.stack([flatten(reply.arrays, floats)[moved] - before for reply in round.replies]) / units[:, None]
+        updates[~np.isfinite(updates) | ~np.isfinite(norms)[:, None]] = 0
+        step = flatten(round.result, floats)[moved] - before
         gram, along, whole = updates @ updates.T, updates @ step, step @ step
 
         def cost(clip_norm: float) -> float:
-            shares = clipped_shares(round, norms, clip_norm)
+            shares = clipped_shares(round, norms, clip_norm) * units
             squares = whole - 2 * shares @ along + shares @ gram @ shares
             sigma = self.noise_deviation(clip_norm, len(norms))
             return float(squares / (2 * sigma**2) + step.size * np.log(sigma) if sigma else squares)

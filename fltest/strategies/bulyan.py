@@ -1,6 +1,7 @@
 """Bulyan (El Mhamdi et al. 2018)."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,24 @@ from fltest._base.model import Natural
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, norm_tolerance, sum_bound
 from fltest.strategies._definition import Mistake, Strategy
-from fltest.strategies._distances import COUNTERS_IN_DISTANCE, MAX_TIES, by_content, krum_scores, squared_distances
+from fltest.strategies._distances import (
+    COUNTERS_IN_DISTANCE,
+    MAX_TIES,
+    by_content,
+    krum_scores,
+    require_few_faults,
+    require_in_range,
+    squared_distances,
+    tie_tolerances,
+)
+from fltest.strategies._precision import precision_of
 
 
 class Bulyan(Strategy):
     """Krum picks n − 2f, one at a time; by coordinate, the mean of the n − 4f closest to their median."""
 
     is_robust = True
+    is_weighted = False
 
     num_byzantine: Natural = 1
 
@@ -46,17 +58,20 @@ class Bulyan(Strategy):
         return model, None
 
     def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
-        for picked in self._possible_picks(round, round.layout.floats):
-            yield self._expectation(round, picked)
+        require_few_faults(round, self.num_byzantine)
+        for tolerance, doubt in tie_tolerances(round):
+            for picked in self._possible_picks(round, round.layout.floats, tolerance):
+                yield replace(self._expectation(round, picked), doubt=doubt)
 
-    def _possible_picks(self, round: Round, names: list[str]) -> list[list[int]]:
-        size, tolerance = len(round.replies), norm_tolerance(round)
+    def _possible_picks(self, round: Round, names: list[str], tolerance: float) -> list[list[int]]:
+        size = len(round.replies)
         distances = squared_distances(round, names)
         remainders = [tuple(range(size))]
         for _ in range(size - 2 * self.num_byzantine):
             following = []
             for left in remainders:
                 scores = krum_scores(distances, left, self.num_byzantine)
+                require_in_range(round, scores.min())
                 best = np.flatnonzero(scores <= scores.min() * (1 + 2 * tolerance))
                 following += [left[:place] + left[place + 1 :] for place in best]
             remainders = list(dict.fromkeys(following))[:MAX_TIES]
@@ -68,10 +83,11 @@ class Bulyan(Strategy):
             values = round.stack(name)[picked]
             spreads, means = self._windows(values)
             # Two values equally far from the median within rounding: either may be kept.
-            rounding = sum_bound(len(picked), np.abs(np.median(values, axis=0)) + spreads.min(axis=0))
+            size = np.abs(np.median(values, axis=0)) + spreads.min(axis=0)
+            rounding = sum_bound(len(picked), size, precision_of(round, name))
             allowed = spreads <= spreads.min(axis=0) + rounding
             low, high = (np.where(allowed, means, np.inf).min(axis=0), np.where(allowed, means, -np.inf).max(axis=0))
-            value[name], bound[name] = np.clip(round.result[name], low, high), rounding
+            value[name], bound[name] = np.clip(np.nan_to_num(round.result[name]), low, high), rounding
         return Expectation(value=value, bound=bound)
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
@@ -81,6 +97,8 @@ class Bulyan(Strategy):
             other = self._expectation(round, np.argsort(scores)[: size - 2 * self.num_byzantine].tolist())
             message = "clients were picked in one pass of Krum's scores, and not one at a time with each removed"
             yield Mistake("one_pass_selection", message, other.value, other.bound)
-        for picked in self._possible_picks(round, everything) if len(floats) < len(everything) else []:
+        for picked in (
+            self._possible_picks(round, everything, norm_tolerance(round)) if len(floats) < len(everything) else []
+        ):
             other = self._expectation(round, picked)
             yield Mistake("counters_in_distance", COUNTERS_IN_DISTANCE, other.value, other.bound)

@@ -8,7 +8,7 @@ from fltest._base.model import Decay
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation
 from fltest.strategies._definition import Mistake
-from fltest.strategies._optimizer import AdaptiveOptimizer
+from fltest.strategies._optimizer import AdaptiveOptimizer, only, stepped_buffers
 
 
 class FedAdam(AdaptiveOptimizer):
@@ -20,6 +20,8 @@ class FedAdam(AdaptiveOptimizer):
         return self.beta_2 * v + (1 - self.beta_2) * squared
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
+        yield from super().mistakes(round, expected)
+        _, plain_bound = expected.facts["stepped"]
         for exponent, said in ((round.number + 1, "round + 1"), (round.number, "round")):
             first, second = 1 - self.beta_1**exponent, (1 - self.beta_2**exponent) ** 0.5
             # Written as a factor on the step, or on m and v, which also rescales τ.
@@ -28,6 +30,7 @@ class FedAdam(AdaptiveOptimizer):
                     name: round.model[name] + self.eta * second / first * m / (np.sqrt(v) + tau)
                     for name, (m, v) in expected.facts["moments"].items()
                 }
-                bound = {name: expected.bound[name] * max(1, self.tau / tau / first) for name in value}
+                bound = {name: plain_bound[name] * max(1, self.tau / tau / first) for name in value}
                 message = f"Adam's bias correction was applied, with exponent {said}; the definition has none"
-                yield Mistake("bias_correction", message, value, bound)
+                yield Mistake("bias_correction", message, only(value, round.layout.trainable), bound)
+                yield stepped_buffers(round, value, bound)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fltest._base.model import Decay, Positive
-from fltest.strategies._bounds import EPSILON
 from fltest.strategies._optimizer import ServerOptimizer
+from fltest.strategies._precision import Precision
 
 
 class FedAvgM(ServerOptimizer):
@@ -19,6 +19,8 @@ class FedAvgM(ServerOptimizer):
         velocity = delta if moments is None else self.beta * moments + delta
         return self.eta * velocity, velocity
 
-    def step_bound(self, delta: np.ndarray, slack: np.ndarray, moments: Any, errors: Any) -> tuple[np.ndarray, Any]:
-        error = (0.0 if errors is None else self.beta * errors) + 2 * slack + 2 * EPSILON * np.abs(moments)
+    def step_bound(
+        self, delta: np.ndarray, slack: np.ndarray, moments: Any, errors: Any, precision: Precision
+    ) -> tuple[np.ndarray, Any]:
+        error = (0.0 if errors is None else self.beta * errors) + 2 * slack + 2 * precision.epsilon * np.abs(moments)
         return self.eta * error, error

@@ -1,15 +1,17 @@
 """Server-side clipping with Gaussian noise (McMahan et al. 2018)."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights, update_norm
+from fltest._base.arrays import Weights, is_finite, update_norm
 from fltest._base.model import NonNegative, Positive
 from fltest._base.rounds import Round
-from fltest.strategies._bounds import Expectation, mean_bound, norm_tolerance
+from fltest.strategies._bounds import Expectation, UndefinedError, mean_bound, norm_tolerance
 from fltest.strategies._definition import Mistake, Strategy
+from fltest.strategies._precision import coarsest
 
 
 def update_norms(round: Round, names: Sequence[str]) -> np.ndarray:
@@ -18,7 +20,7 @@ def update_norms(round: Round, names: Sequence[str]) -> np.ndarray:
 
 
 def clipped_shares(round: Round, norms: np.ndarray, clip_norm: float) -> np.ndarray:
-    """Each reply's share, scaled down as its update is."""
+    """Each reply's share, scaled down as its update is. An update that is not finite is scaled to nothing."""
     return round.shares * clip_norm / np.maximum(norms, clip_norm)
 
 
@@ -34,10 +36,46 @@ def clipped_mean(round: Round, norms: np.ndarray, clip_norm: float) -> Weights:
     return model
 
 
+def _of_finite_part(round: Round) -> np.ndarray:
+    return np.array(
+        [
+            update_norm(
+                {name: np.where(np.isfinite(array), array, round.model[name]) for name, array in reply.arrays.items()},
+                round.model,
+                round.layout.floats,
+            )
+            for reply in round.replies
+        ]
+    )
+
+
+def readings(round: Round) -> Iterator[tuple[Round, np.ndarray, str | None]]:
+    """The round, its norms and any doubt: as defined, then in each other safe way with a norm that overflows."""
+    if not is_finite(round.model):
+        raise UndefinedError("the global model is not finite, so no update has a norm")
+    norms = update_norms(round, round.layout.floats)
+    yield round, norms, None
+    overflows = ~(norms < coarsest(round).largest ** 0.5)
+    if overflows.any():
+        dropped = np.where(overflows, np.inf, norms)
+        is_lost = np.isfinite(norms[overflows]).any()
+        doubt = "a huge update was dropped and not clipped, as when its norm overflows" if is_lost else None
+        yield round, _of_finite_part(round), None
+        yield round, dropped, doubt
+        if round.weights[~overflows].any():
+            pairs = zip(round.replies, overflows, strict=True)
+            yield (
+                replace(round, replies=[replace(reply, weight=0) if out else reply for reply, out in pairs]),
+                dropped,
+                doubt,
+            )
+
+
 class FixedClipping(Strategy):
     """Each update clipped to L2 norm C, then FedAvg, then noise of deviation z·C/n."""
 
     clips = True
+    when_idle = "no update reached the clipping norm, so nothing was clipped"
 
     clip_norm: Positive = 1.0
     noise_multiplier: NonNegative = 0.0
@@ -57,13 +95,14 @@ class FixedClipping(Strategy):
         return self._release(round, update_norms(round, round.layout.floats), self.clip_norm, rng), None
 
     def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
-        yield self._expectation(round, update_norms(round, round.layout.floats), self.clip_norm, self.clip_norm)
+        for reading, norms, doubt in readings(round):
+            yield replace(self._expectation(reading, norms, self.clip_norm, self.clip_norm), doubt=doubt)
 
     def _expectation(self, round: Round, norms: np.ndarray, clip_norm: float, previous: float) -> Expectation:
         shares, tolerance = clipped_shares(round, norms, clip_norm), norm_tolerance(round)
         bound = mean_bound(round, shares)
         for name in round.layout.floats:
-            moved = np.tensordot(shares, np.abs(round.stack(name) - round.model[name]), axes=1)
+            moved = np.tensordot(shares[shares > 0], np.abs(round.stack(name)[shares > 0] - round.model[name]), axes=1)
             bound[name] = bound[name] + tolerance * moved
         return Expectation(
             value=clipped_mean(round, norms, clip_norm),
@@ -74,7 +113,27 @@ class FixedClipping(Strategy):
         )
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
+        clip_norm, norms = expected.facts["clip_norm"], update_norms(round, round.layout.floats)
+        if not np.isfinite(norms).all():
+            other = self._expectation(round, np.where(np.isfinite(norms), norms, 0), clip_norm, clip_norm)
+            message = "a non-finite value switched clipping off for its update, whose other values came through whole"
+            yield Mistake("clipping_disabled", message, other.value, other.bound)
         if len(round.layout.floats) < len(round.model):
-            value = clipped_mean(round, update_norms(round, list(round.model)), expected.facts["clip_norm"])
+            value = self._with_counters(round, clip_norm)
             message = "integer buffers, such as BatchNorm's batch counter, were counted in the update's norm"
             yield Mistake("counters_in_norm", message, value)
+
+    def _with_counters(self, round: Round, clip_norm: float) -> Weights:
+        as_floats = replace(round, layout=replace(round.layout, dtypes=dict.fromkeys(round.model, "float32")))
+        return clipped_mean(as_floats, update_norms(round, list(round.model)), clip_norm)
+
+    def warning(self, round: Round) -> str | None:
+        largest = float(round.shares.max())
+        excess = largest * len(round.replies)
+        if not self.noise_multiplier or excess < 1.01:
+            return None
+        return (
+            f"the clients' weights are unequal: one can move the mean by {largest:.3g}·C and the noise is sized for "
+            f"C/{len(round.replies)}, so the true noise multiplier is {self.noise_multiplier / excess:.3g}, "
+            f"not {self.noise_multiplier:g}"
+        )

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from fltest._base.arrays import Weights
 from fltest._base.model import Natural
 from fltest._base.rounds import Round
-from fltest.strategies._bounds import Expectation, norm_tolerance, weighted_mean
+from fltest.strategies._bounds import Expectation, weighted_mean
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._distances import (
     COUNTERS_IN_DISTANCE,
@@ -17,7 +18,10 @@ from fltest.strategies._distances import (
     by_content,
     krum_scores,
     plain_shares,
+    require_few_faults,
+    require_in_range,
     squared_distances,
+    tie_tolerances,
 )
 
 
@@ -25,6 +29,7 @@ class Krum(Strategy):
     """The client with the least summed squared distance to its n − f − 2 nearest."""
 
     is_robust = True
+    is_weighted = False
 
     num_byzantine: Natural = 1
 
@@ -49,15 +54,18 @@ class Krum(Strategy):
         return round.mean(self._shares(round, round.layout.floats)), None
 
     def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
-        size, tolerance = len(round.replies), norm_tolerance(round)
+        require_few_faults(round, self.num_byzantine)
+        size = len(round.replies)
         scores = krum_scores(squared_distances(round, round.layout.floats), range(size), self.num_byzantine)
         count = self.selected(size)
         ranked = np.argsort(scores, kind="stable").tolist()
         last = scores[ranked[count - 1]]
-        tied = [place for place in ranked if abs(scores[place] - last) <= 2 * tolerance * last]
-        sure = [place for place in ranked[:count] if place not in tied]
-        for rest in itertools.islice(itertools.combinations(tied, count - len(sure)), MAX_TIES):
-            yield weighted_mean(round, plain_shares([*sure, *rest], size))
+        require_in_range(round, last)
+        for tolerance, doubt in tie_tolerances(round):
+            tied = [place for place in ranked if abs(scores[place] - last) <= 2 * tolerance * last]
+            sure = [place for place in ranked[:count] if place not in tied]
+            for rest in itertools.islice(itertools.combinations(tied, count - len(sure)), MAX_TIES):
+                yield replace(weighted_mean(round, plain_shares([*sure, *rest], size)), doubt=doubt)
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         if len(round.layout.floats) < len(round.model):

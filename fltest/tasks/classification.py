@@ -34,7 +34,9 @@ class ClassificationTask:
         self._learner = Learner(spec, self._data.input_shape)
         self.input_shape = self._data.input_shape
         self.initial = self._learner.initial
-        self.layout = Layout({name: array.dtype.name for name, array in self.initial.items()}, self._learner.trainable)
+        self.layout = Layout(self._learner.dtypes, self._learner.trainable)
+        self.tied_to = self._learner.tied_to  # for each tensor, the first name that it goes by
+        self.warnings = [f"{name} is no tensor, so it is not federated" for name in self._learner.unsent[:1]]
 
     def train(self, client: int, round: int, received: Weights, told: dict[str, Any], kept: Weights) -> Trained:
         """One client's part in one round."""

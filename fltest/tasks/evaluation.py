@@ -10,6 +10,12 @@ from fltest.tasks.data import Data
 from fltest.tasks.learner import Learner
 
 
+def _sum(array: np.ndarray, initial: np.ndarray) -> float:
+    """Without what was not finite from the start, such as a mask."""
+    is_counted = np.isfinite(initial)
+    return (array if is_counted.all() else array[is_counted]).sum(dtype=np.float64)
+
+
 def evaluate(weights: Weights, round: int, spec: RunSpec, learner: Learner, data: Data) -> Metrics:
     """Accuracy, loss, the weights' digest, and what the spec's attacks measure."""
     learner.load(weights)
@@ -18,7 +24,7 @@ def evaluate(weights: Weights, round: int, spec: RunSpec, learner: Learner, data
     metrics: Metrics = {
         "accuracy": float(right.mean()),
         "loss": float(losses.mean()),
-        "gm_weight_sum": float(sum(model[name].sum(dtype=np.float64) for name in float_names(model))),
+        "gm_weight_sum": float(sum(_sum(model[name], learner.initial[name]) for name in float_names(model))),
         "weights_digest": digest(model),
     }
     # In reverse, so that of two attacks of a kind the first is the one measured.

@@ -48,7 +48,7 @@ def invert(
 
 
 def _gradient(learner: Learner, x: torch.Tensor, y: torch.Tensor) -> list[torch.Tensor]:
-    loss = cross_entropy(learner.model(x), y)
+    loss = cross_entropy(learner.logits(x), y)
     return list(torch.autograd.grad(loss, learner.parameters, create_graph=x.requires_grad, materialize_grads=True))
 
 

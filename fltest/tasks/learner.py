@@ -11,10 +11,11 @@ from torch.nn.functional import cross_entropy
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from fltest._base.arrays import Examples, Weights, conform, layout_problem
+from fltest._base.arrays import Examples, Weights, conform, layout_problem, to_numpy
 from fltest._base.errors import FLTestError
+from fltest.config.knobs import MODELS
 from fltest.config.spec import RunSpec
-from fltest.tasks.models import build_model
+from fltest.tasks.models import build_model, input_type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,22 +35,45 @@ class Learner:
         torch.set_num_threads(1)  # sums split over threads depend on their number
         self._spec = spec
         self.device = _usable_device(spec.device)
-        self.model = build_model(spec, input_shape).to(self.device)
-        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._input_shape = input_shape
+        self._build()
         named = self.model.named_parameters(remove_duplicate=False)
         self.trainable = [name for name, parameter in named if parameter.requires_grad]
         self.initial = self.weights()
+        state = self._state(keep_vars=True)
+        self.dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in state.items()}
+        firsts: dict[int, str] = {}
+        self.tied_to = {name: firsts.setdefault(id(tensor), name) for name, tensor in state.items()}
+        self.unsent = [name for name in self.model.state_dict() if name not in state]
+
+    def _build(self) -> None:
+        self.model = build_model(self._spec, self._input_shape).to(self.device)
+        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._input_type = input_type(self.model)
+
+    def _state(self, *, keep_vars: bool = False) -> dict[str, torch.Tensor]:
+        """A module's extra state may be any object, which no framework averages."""
+        state = self.model.state_dict(keep_vars=keep_vars)
+        return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
     def weights(self) -> Weights:
         """A copy of the model's state."""
-        return {name: tensor.cpu().numpy().copy() for name, tensor in self.model.state_dict().items()}
+        return {name: to_numpy(tensor)[0].copy() for name, tensor in self._state().items()}
 
     def load(self, weights: Weights) -> None:
-        """Set the model's state."""
+        """Set the model's state, and forget all else that an earlier client left in it."""
         if problem := layout_problem(weights, self.initial):
             raise FLTestError(f"the framework's model does not fit: {problem[1]}")
+        if self._spec.model_name not in MODELS:  # a user's may hold buffers and attributes outside its state_dict
+            self._build()
         arrays = conform(weights, self.initial)
-        self.model.load_state_dict({n: torch.from_numpy(np.require(a, requirements="W")) for n, a in arrays.items()})
+        state = {name: torch.from_numpy(np.require(array, requirements="W")) for name, array in arrays.items()}
+        self.model.load_state_dict({**self.model.state_dict(), **state} if self.unsent else state)
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        """The model's output, in float32 or finer, for inputs of any floating-point type."""
+        output = self.model(x.to(self._input_type))
+        return output.to(torch.promote_types(output.dtype, torch.float32))
 
     def tensors(self, examples: Examples) -> tuple[torch.Tensor, torch.Tensor]:
         """Inputs and labels on the model's device."""
@@ -65,7 +89,7 @@ class Learner:
         steps = 0
         for _ in range(settings.epochs):
             for batch in self._batches(len(y), settings.batch_size, rng):
-                loss = cross_entropy(self.model(x.index_select(0, batch)), y.index_select(0, batch))
+                loss = cross_entropy(self.logits(x.index_select(0, batch)), y.index_select(0, batch))
                 gradients = list(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
                 with torch.no_grad():
                     for place, anchor in enumerate(anchors):
@@ -128,14 +152,15 @@ class Learner:
         """For each example, whether the loaded model is right, and its loss. NaN where the output is not finite."""
         self.model.eval()
         x, y = self.tensors(examples)
-        logits = torch.cat([self.model(batch) for batch in x.split(self._spec.server_batch_size)])
+        logits = torch.cat([self.logits(batch) for batch in x.split(self._spec.server_batch_size)])
         right = torch.where(logits.isfinite().all(dim=1), (logits.argmax(dim=1) == y).float(), torch.nan)
         losses = cross_entropy(logits, y, reduction="none")
         return right.cpu().numpy().astype(np.float64), losses.cpu().numpy().astype(np.float64)
 
 
 def _usable_device(name: str) -> torch.device:
-    if name != "cpu" and not getattr(torch, name).is_available():
+    # torch.mps.is_available came after the oldest torch that is allowed.
+    if name != "cpu" and not (torch.backends.mps if name == "mps" else torch.cuda).is_available():
         raise FLTestError(f"device: {name} is not available to PyTorch on this machine; use `device: cpu`")
     if name == "cuda":
         torch.backends.cudnn.deterministic = True

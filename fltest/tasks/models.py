@@ -28,7 +28,16 @@ def build_model(spec: RunSpec, input_shape: tuple[int, ...]) -> nn.Module:
     model = usercode.load(spec.model_name, spec.base_dir)(channels, classes)
     if not isinstance(model, nn.Module):
         raise FLTestError(f"{spec.model_name} returned {type(model).__name__}, not a torch.nn.Module")
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        with torch.no_grad():  # lazy modules take their shapes from the first input
+            model.eval()(torch.zeros(2, *input_shape, dtype=input_type(model)))
     return model
+
+
+def input_type(model: nn.Module) -> torch.dtype:
+    """The type of all the model's parameters, or float32 if they differ."""
+    types = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+    return types.pop() if len(types) == 1 else torch.float32
 
 
 def _named(**layers: nn.Module) -> nn.Module:

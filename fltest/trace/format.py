@@ -34,6 +34,7 @@ class Header(_File):
     clients: list[ClientId] | None = None  # who is drawn in every round
     rounds: int | None = None
     settings: dict[str, float | str] = {}  # what every client is to be told
+    settings_may_change: bool = False  # the server is a user's, and may choose others
 
 
 class ReplyEntry(_File):

@@ -77,10 +77,10 @@ def test_a_missing_client_or_round_fails_the_cell_with_the_audit_off(cell, backe
 
 
 @pytest.mark.parametrize("framework", ["reference", "flwr", "nvflare"])
-def test_training_that_diverges_is_a_warning_and_has_no_accuracy(cell, framework):
+def test_training_that_diverges_is_inconclusive_and_has_no_accuracy(cell, framework):
     record = cell(framework, client_lr=1e12, num_rounds=3, strategy="fedavgm")
     assert (record.status, found(record), record.final["accuracy"]) == ("success", None, None)
-    assert "diverged on its own" in record.audit.warnings[0]
+    assert "training has diverged" in record.audit.inconclusive[3]
 
 
 def test_the_right_noise_around_a_wrong_mean_is_not_blamed(cell):

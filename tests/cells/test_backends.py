@@ -29,7 +29,8 @@ FINDINGS = {
 
 
 def assert_passes(record):
-    assert (record.error, record.audit.finding, record.audit.warnings) == (None, None, [])
+    assert (record.error, record.audit.finding, record.audit.inconclusive) == (None, None, {})
+    assert list(record.audit.error_over_bound) == list(record.history)
 
 
 @pytest.mark.parametrize(

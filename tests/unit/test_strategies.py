@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fltest._base.rounds import Layout, Reply, Round
-from fltest.audit.gaps import gaps
+from fltest.audit.comparison import Comparison
 from fltest.strategies import STRATEGIES
 
 RNG = np.random.default_rng(0)
@@ -117,7 +117,9 @@ def test_the_bound_holds_over_sixty_rounds_of_rounding_and_stays_tight(name, par
         def closest(result, round=round, state=audit_state):
             round = replace(round, result={"w": result})
             allowed = strategy.expectations(round, state)
-            return min(((gaps(round, one)[0].ratio, one) for one in allowed), key=lambda pair: pair[0])
+            return min(
+                ((Comparison(round, one, {}, may_pass_on=True).ratio, one) for one in allowed), key=lambda pair: pair[0]
+            )
 
         ratio, expected = closest(x)
         assert ratio <= 1

@@ -1,0 +1,99 @@
+"""Delivery: what each client was told, and which model it trained from."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fltest._base.arrays import Weights, conform, digest, is_float, layout_problem, update_of
+from fltest._base.rounds import ClientId, Delivery, Round
+from fltest.records.findings import Finding
+from fltest.strategies import Strategy
+from fltest.trace.format import Header
+
+
+class DeliveryCheck:
+    """Remembers the earlier models and each node's shard."""
+
+    def __init__(self, strategy: Strategy, initial: Weights, header: Header) -> None:
+        self._initial, self._may_change = initial, header.settings_may_change
+        self._defined = strategy.told()
+        self._settings = {**header.settings, **self._defined}
+        self._earlier: dict[str, int | None] = {}  # each older model's round; None for the initial one
+        self._previous: int | None = None
+        self._shards: dict[str, ClientId] = {}
+        self._changes: dict[str, str] = {}
+
+    def notes(self) -> list[str]:
+        """The first change of each setting that the server was free to change."""
+        return list(self._changes.values())
+
+    def check(self, round: Round) -> Iterator[Finding]:
+        """The round's first wrong instruction, and its first wrong model."""
+        received = (self._check_received(round, delivery) for delivery in round.deliveries)
+        for findings in (self._check_instructions(round), filter(None, received)):
+            if finding := next(findings, None):
+                yield finding
+        self._earlier.setdefault(digest(conform(round.model, self._initial)), self._previous)
+        self._previous = round.number
+
+    def _check_instructions(self, round: Round) -> Iterator[Finding]:
+        shard, holders = Counter(delivery.client for delivery in round.deliveries).most_common(1)[0]
+        if holders > 1:
+            yield _finding(round, "wrong_shard", f"{holders} clients trained on shard {shard}")
+        for delivery in round.deliveries:
+            who, told = f"client {delivery.client}", delivery.told
+            if (before := self._shards.setdefault(delivery.node, delivery.client)) != delivery.client:
+                yield _finding(round, "wrong_shard", f"client {before} moved to shard {delivery.client}")
+            if told.get("round", round.number) != round.number:
+                yield _finding(round, "wrong_round", f"{who} was told that this is round {_shown(told['round'])}")
+            for name, wanted in self._settings.items():
+                if told.get(name, wanted) != wanted:
+                    message = f"{who} trained with {name} {_shown(told[name])}, not {_shown(wanted)}"
+                    # Without a setting of its own, the algorithm is not changed but absent.
+                    if self._may_change and (told[name] or name not in self._defined):
+                        self._changes.setdefault(
+                            name, f"the implementation changed {name}: in round {round.number}, {message}"
+                        )
+                    else:
+                        yield _finding(round, f"wrong_{name}", message)
+
+    def _check_received(self, round: Round, delivery: Delivery) -> Finding | None:
+        client, received, sent = delivery.client, delivery.received(), round.model
+        if problem := layout_problem(received, sent):
+            return _finding(round, "wrong_layout", f"in client {client}'s model, {problem[1]}", tensor=problem[0])
+        differing = [name for name in sent if not _same(received[name], sent[name], self._initial[name])]
+        if not differing:
+            return None
+        errors = {name: float(np.max(np.abs(update_of(received[name], sent[name])))) for name in differing}
+        tensor = max(errors, key=errors.__getitem__)
+        mark = digest(conform(received, self._initial))
+        if mark in self._earlier:
+            which = "the initial weights" if self._earlier[mark] is None else f"that of round {self._earlier[mark]}"
+            cause, what = "stale_model", f"a stale model: {which}"
+        elif all(np.array_equal(received[name], sent[name].astype(np.float16)) for name in differing):
+            cause, what = "float16_down", "the model rounded to float16"
+        elif not self._earlier:
+            cause, what = "initial_weights_lost", "other weights than the initial ones"
+        else:
+            cause, what = "wrong_model", "a model that is not the last round's, and no known explanation fits"
+        return _finding(
+            round, cause, f"client {client} received {what}", tensor=tensor, error=errors[tensor], bound=0.0
+        )
+
+
+def _finding(round: Round, cause: str, message: str, **numbers: Any) -> Finding:
+    return Finding(round=round.number, stage="delivery", cause=cause, message=message, **numbers)
+
+
+def _shown(value: float | str) -> str:
+    return str(value).removesuffix(".0")
+
+
+def _same(received: np.ndarray, sent: np.ndarray, like: np.ndarray) -> bool:
+    if np.array_equal(received, sent):
+        return True
+    # A server that keeps float64 may send the model in its own type, which is all that a client loads.
+    first, second = (conform({"": array}, {"": like})[""] for array in (received, sent))
+    return np.array_equal(first, second, equal_nan=is_float(like))

@@ -1,0 +1,72 @@
+"""A wrong aggregate, with what explanations are tested against."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from fltest._base.arrays import Weights, conform
+from fltest.audit.comparison import Comparison
+from fltest.audit.weighting import Fit, fit_shares
+from fltest.strategies import Strategy
+from fltest.strategies._bounds import UndefinedError
+from fltest.strategies._definition import Mistake
+
+
+class Mismatch:
+    """A round whose result is not what its strategy expects. `names` are the tensors still to explain."""
+
+    def __init__(self, strategy: Strategy, comparison: Comparison) -> None:
+        self.strategy, self.comparison = strategy, comparison
+        self.round, self.expected, self.flat = comparison.round, comparison.expected, comparison.flat
+        self.found = comparison.round.result
+        self.names = [gap.tensor for gap in comparison.failing]
+
+    @property
+    def has_parameters(self) -> bool:
+        """Whether anything but buffers is left to explain."""
+        return not set(self.names).isdisjoint(self.round.layout.trainable)
+
+    @cached_property
+    def mistakes(self) -> list[Mistake]:
+        """The strategy's own likely mistakes, and then what any transport may do."""
+        round = self.round
+        mistakes: list[Mistake] = []
+        with suppress(UndefinedError):
+            mistakes += self.strategy.mistakes(round, self.expected)
+        if not self.strategy.has_state:
+            replies = [replace(reply, arrays=_through_float16(reply.arrays)) for reply in round.replies]
+            value, _ = self.strategy.aggregate(replace(round, replies=replies), None, np.random.default_rng(0))
+            mistakes.append(
+                Mistake("float16_up", "the clients' models were rounded to float16 before aggregation", value)
+            )
+        return mistakes
+
+    @cached_property
+    def fit(self) -> Fit | None:
+        """The client weights that reproduce the result, if the rule has any."""
+        return None if self.expected.shares is None else fit_shares(self.comparison)
+
+    def matches(self, name: str, value: np.ndarray, bound: np.ndarray | None = None) -> bool:
+        """Whether one tensor of the result is this value, to rounding."""
+        bound = self.expected.bound[name] if bound is None else bound
+        return self.found[name].shape == np.shape(value) and self.comparison.gap(name, value, bound).ratio <= 2
+
+    def reproduced_by(self, mistake: Mistake) -> list[str]:
+        """The tensors still to explain that this mistake gives."""
+        bound = mistake.bound or self.expected.bound
+        return [
+            name
+            for name in self.names
+            if name in mistake.value and self.matches(name, mistake.value[name], bound[name])
+        ]
+
+    def equals(self, other: Weights, names: Collection[str]) -> bool:
+        """Whether these tensors of the result are the other model's, exactly."""
+        return np.array_equal(self.flat(self.found, names), self.flat(other, names))
+
+
+def _through_float16(weights: Weights) -> Weights:
+    return conform({name: array.astype(np.float16) for name, array in weights.items()}, weights)
