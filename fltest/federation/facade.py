@@ -7,6 +7,7 @@ from typing import Any
 
 from fltest._base.arrays import Weights, copied
 from fltest._base.rounds import Reply
+from fltest._base.seeds import derive_rng
 from fltest.config.spec import RunSpec
 from fltest.federation.client import Client
 from fltest.federation.context import CellContext
@@ -21,6 +22,7 @@ class Federation:
         self.scratch = scratch
         self._cell = CellContext(scratch)
         self.spec: RunSpec = self._cell.job.spec
+        self._shuffles_replies = self.spec.implementation is not None
 
     def initial_weights(self) -> Weights:
         """A copy of the model to start from."""
@@ -43,6 +45,15 @@ class Federation:
         number = self._cell.status.open_round()
         with self._cell.lock, self._cell.recording_errors(f"round {number}"):
             self._closer.close(number, copied(weights))
+
+    def _reply_order(self) -> list[int] | None:
+        """Each client's place among this round's replies, or None to leave them as they arrive."""
+        size = self.spec.num_clients
+        if not self._shuffles_replies:
+            return list(range(size)) if self.spec.reply_order == "client" else None
+        # Turned by one each round, so that no client keeps its place: code that relies on places must fail.
+        places = derive_rng(self.spec.seed, "reply order").permutation(size)
+        return ((places + self._cell.status.open_round()) % size).tolist()
 
     @functools.cached_property
     def _formula(self) -> FormulaAggregator:

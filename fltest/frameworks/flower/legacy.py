@@ -72,8 +72,8 @@ def _strategy(federation: Federation) -> Any:
         with federation._cell.recording_errors():
             if failures:  # Flower would aggregate the rest
                 raise FLTestError(f"a client failed in round {server_round}: {failures[0]}")
-            if spec.reply_order == "client":
-                results = sorted(results, key=lambda result: result[1].metrics["client"])
+            if order := federation._reply_order():
+                results = sorted(results, key=lambda result: order[result[1].metrics["client"]])
             return aggregate(server_round, results, failures)
 
     def on_model(server_round: int, parameters: Any) -> None:

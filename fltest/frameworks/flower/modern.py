@@ -97,8 +97,8 @@ def _strategy(federation: Federation) -> Any:
         for reply in replies:
             if reply.has_error():  # Flower would log it and aggregate the rest
                 raise FLTestError(f"a client failed in round {server_round}: {reply.error.reason}")
-        if spec.reply_order == "client":
-            replies.sort(key=lambda reply: reply.content["sender"]["client"])  # type: ignore[arg-type,return-value]
+        if order := federation._reply_order():
+            replies.sort(key=lambda reply: order[reply.content["sender"]["client"]])  # type: ignore[index]
         return aggregate(server_round, replies)
 
     strategy.aggregate_train = checked

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from nvflare.apis.dxo import DataKind, from_shareable
 from nvflare.apis.event_type import EventType
@@ -18,23 +19,43 @@ from nvflare.app_common.workflows.fedavg import FedAvg
 
 from fltest.config.spec import RunSpec, aggregation_source
 from fltest.federation.facade import Federation, open_federation
+from fltest.frameworks.nvflare.catalog import server_optimizer
 from fltest.frameworks.nvflare.site import SETTINGS_KEY, site_index
 from fltest.frameworks.support import build_implementation
-from fltest.tasks.models import build_model
 
 POLL_SECONDS = 0.02
 
 
 class JobModel(torch.nn.Module):  # type: ignore[misc,unused-ignore]
-    """Any model's tensors under their own names, in a class that a job can rebuild from its path."""
+    """The task's tensors under their own names, in a class that a job can rebuild from its path.
+
+    Like any model that a job rebuilds, it does not hold the initial weights: those are in the checkpoint.
+    """
 
     def __init__(self, scratch: str) -> None:
         super().__init__()
         self.scratch = scratch
-        federation = open_federation(scratch)
-        model = build_model(federation.spec, federation._cell.task.input_shape)
-        self._modules, self._parameters, self._buffers = model._modules, model._parameters, model._buffers
-        self._non_persistent_buffers_set = model._non_persistent_buffers_set
+        task, made = open_federation(scratch)._cell.task, {}
+        for name, array in task.initial.items():
+            tensor = torch.from_numpy(np.zeros_like(array))
+            made[name] = torch.nn.Parameter(tensor) if name in task.layout.trainable else tensor
+            *path, last = name.split(".")
+            owner: Any = self
+            for step in path:
+                owner = owner._modules.setdefault(step, torch.nn.Module())
+            (owner._parameters if name in task.layout.trainable else owner._buffers)[last] = made[task.tied_to[name]]
+
+
+def _give_fedopt_its_weights(federation: Federation, model: torch.nn.Module) -> None:
+    """Without this, FedOpt's first step would throw the initial weights away, and no round could be compared."""
+    initial = federation.initial_weights()
+    if all(np.array_equal(parameter.detach(), initial[name]) for name, parameter in model.named_parameters()):
+        return
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in initial.items()})
+    federation._cell.status.add_warning(
+        "NVFlare's FedOpt does not load `initial_ckpt` into the model that it steps, so a job of yours loses its "
+        "initial weights in round 1; FLTest loaded them for it"
+    )
 
 
 class RoundListener(FLComponent):
@@ -47,6 +68,8 @@ class RoundListener(FLComponent):
     def handle_event(self, event_type: str, fl_ctx: Any) -> None:
         federation = open_federation(self.scratch)
         if event_type == AppEventType.BEFORE_TRAIN_TASK:
+            if fl_ctx.get_prop(AppConstants.CURRENT_ROUND) == 0 and server_optimizer(federation.spec):
+                _give_fedopt_its_weights(federation, fl_ctx.get_engine().get_component("model"))
             task = fl_ctx.get_prop(AppConstants.TRAIN_SHAREABLE)
             data = from_shareable(task)
             data.set_meta_prop(SETTINGS_KEY, federation.settings())
@@ -58,7 +81,7 @@ class RoundListener(FLComponent):
 
 
 class AveragingController(FedAvg):
-    """NVFlare's FedAvg. For `reply_order: client` it holds the replies, then feeds them to its own path in order."""
+    """NVFlare's FedAvg. Where the replies have an order, it holds them and feeds them to its own path in it."""
 
     def __init__(self, scratch: str) -> None:
         self.scratch = scratch
@@ -83,14 +106,17 @@ class AveragingController(FedAvg):
 
     def send_model(self, *, targets: list[str], callback: Callable[[FLModel], Any], **task: Any) -> None:
         federation = open_federation(self.scratch)
-        batch = len(targets) if federation.spec.reply_order == "client" else 1
+        order = federation._reply_order()
+        batch = len(targets) if order else 1
         held: list[FLModel] = []
 
         def hold(reply: FLModel) -> None:
             held.append(reply)
             if len(held) == batch:
                 with federation._cell.recording_errors():
-                    for waiting in sorted(held, key=lambda model: site_index(model.meta["client_name"])):
+                    for waiting in sorted(
+                        held, key=lambda model: order[site_index(model.meta["client_name"])] if order else 0
+                    ):
                         callback(waiting)
                 held.clear()
 
