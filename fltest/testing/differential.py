@@ -26,7 +26,7 @@ def cross_framework(runs: Sequence[RunResult], metric: str = "accuracy", toleran
 def determinism(
     runs: Sequence[RunResult], repeats: Sequence[RunResult], metric: str = "accuracy", tolerance: float = 1e-4
 ) -> list[Outcome]:
-    """One outcome for each run and its repeat, in the same order."""
+    """One outcome for each run and its repeat, in the same order. Both the weights and the metric are judged."""
     label = Labeller(run.params for run in runs)
     outcomes = []
     for run, repeat in zip(runs, repeats, strict=True):
@@ -34,7 +34,7 @@ def determinism(
         outcome = _compare(f"{run.run_name} {label(run.params)} :: twice", [run, repeat], metric, tolerance)
         outcome.evidence |= {"mode": "determinism", "run_ids": [run.run_id], "repeat_folder": repeat.folder}
         if run.status == repeat.status == "success":
-            _compare_weights(outcome, run, repeat)
+            _compare_weights(outcome, run, repeat, metric)
         outcomes.append(outcome)
     return outcomes
 
@@ -68,17 +68,34 @@ def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -
     )
 
 
-def _compare_weights(outcome: Outcome, run: RunResult, repeat: RunResult) -> None:
+def _compare_weights(outcome: Outcome, run: RunResult, repeat: RunResult, metric: str) -> None:
     differing = [
         round
         for round, metrics in run.history.items()
         if metrics["weights_digest"] != repeat.history[round]["weights_digest"]
     ]
     outcome.evidence |= {"bit_identical": not differing, "first_differing_round": min(differing, default=None)}
-    outcome.detail += f"; weights differ from round {differing[0]}" if differing else "; weights bit-identical"
     if not differing:
         outcome.warnings = []  # identical weights show that it repeats, whatever it learnt
-    finding = repeat.audit and repeat.audit.finding
-    if finding and not (run.audit and run.audit.finding):
-        outcome.status, outcome.evidence["cause"] = "FAIL", finding.cause
-        outcome.detail += f"\nonly the repeat failed its audit: round {finding.round}, {finding.message}"
+        if outcome.evidence.get("cause") == "not_finite" and unusable([run], metric) and unusable([repeat], metric):
+            outcome.status, outcome.detail = "PASS", f"{metric} is NaN both times"
+            del outcome.evidence["cause"]
+    outcome.detail += f"; weights differ from round {differing[0]}" if differing else "; weights bit-identical"
+    if differing and outcome.status == "PASS":
+        if excuse := _why_bits_may_differ(run):
+            outcome.warnings = [
+                *outcome.warnings,
+                f"the weights differ, as they may with {excuse}; only {metric} repeats",
+            ]
+        else:
+            outcome.status, outcome.evidence["cause"] = "FAIL", "weights_differ"
+    known = {finding.cause for finding in run.audit.findings} if run.audit else set()
+    if new := [finding for finding in (repeat.audit.findings if repeat.audit else []) if finding.cause not in known]:
+        outcome.status, outcome.evidence["cause"] = "FAIL", new[0].cause
+        outcome.detail += f"\nonly the repeat failed its audit so: round {new[0].round}, {new[0].message}"
+
+
+def _why_bits_may_differ(run: RunResult) -> str | None:
+    if run.params.get("reply_order") == "arrival":
+        return "`reply_order: arrival`"
+    return None if run.params.get("device", "cpu") == "cpu" else "a GPU"

@@ -57,9 +57,23 @@ def test_determinism_says_where_the_weights_part():
     first = made_up_run(digests="ab")
     repeats = [made_up_run(digests="ab"), made_up_run(digests="ax"), made_up_run(0.91), made_up_run(finding=WRONG)]
     outcomes = determinism([first] * 4, repeats)
-    assert statuses(outcomes) == ["PASS", "PASS", "FAIL", "FAIL"]
+    assert statuses(outcomes) == ["PASS", "FAIL", "FAIL", "FAIL"]
     assert outcomes[0].detail.endswith("bit-identical")
     assert outcomes[1].detail.endswith("differ from round 2")
+
+
+def test_determinism_judges_the_weights():
+    def judge(first, second):
+        (outcome,) = determinism([first], [second])
+        return outcome.status, len(outcome.warnings)
+
+    assert judge(made_up_run(None), made_up_run(None)) == ("PASS", 0)
+    assert (
+        judge(made_up_run(None), made_up_run(None, digests="ax"))
+        == judge(made_up_run(None), made_up_run())
+        == ("FAIL", 0)
+    )
+    assert judge(*(made_up_run(digests=marks, reply_order="arrival") for marks in ("ab", "ax"))) == ("PASS", 1)
 
 
 def judged(runs, **entry):
