@@ -3,25 +3,41 @@
 from collections.abc import Sequence
 
 from fltest.config.checks import Expected
+from fltest.records.findings import Finding
 from fltest.records.reports import Outcome, RunResult
 from fltest.testing.differential import cross_framework
 
 
 def _applies(entry: Expected, run: RunResult) -> bool:
+    """An entry speaks of a framework's own class, and never of a user's code or of our formula."""
     strategy = run.params["strategy"]
     name = strategy if isinstance(strategy, str) else strategy["name"]
-    return (entry.framework, entry.strategy) == (run.framework, name)
+    return (entry.framework, entry.strategy, "built-in") == (run.framework, name, run.aggregation)
 
 
-def _accepts(entry: Expected, run: RunResult) -> bool:
-    """An entry speaks of an algorithm, so it never covers a crash, an absent client or a wrong delivery."""
-    finding = run.audit.finding if run.audit and run.status == "success" else None
-    return (
-        finding is not None
-        and _applies(entry, run)
-        and finding.stage in ("aggregation", "health")
-        and entry.cause in (None, finding.cause)
-    )
+def _covers(entry: Expected, finding: Finding) -> bool:
+    """Only a cause that gives the very arrays, so never an absent client, a wrong delivery or an unexplained result."""
+    return finding.reproduced and entry.cause in (None, finding.cause)
+
+
+def _findings(run: RunResult) -> list[Finding]:
+    return run.audit.findings if run.audit and run.status == "success" else []
+
+
+def _excuse(outcome: Outcome, run: RunResult, entries: Sequence[Expected]) -> list[str]:
+    """The reasons, if they cover all of the run's findings. Otherwise its audit's outcome says what is left."""
+    entries = [entry for entry in entries if _applies(entry, run)]
+    used = [entry for entry in entries if any(_covers(entry, finding) for finding in _findings(run))]
+    left = [finding for finding in _findings(run) if not any(_covers(entry, finding) for entry in used)]
+    if left and entries:
+        outcome.detail += f"\ntesting.expected does not cover round {left[0].round}'s {left[0].cause}"
+        outcome.detail += "" if left[0].reproduced else ", which no known explanation reproduces"
+    if any(entry.cause is None for entry in used):
+        causes = ", ".join(dict.fromkeys(finding.cause for finding in _findings(run) if finding.reproduced))
+        outcome.warnings.append(
+            f"an entry of testing.expected has no `cause`, so it would also accept a new fault; name {causes}"
+        )
+    return [] if left else list(dict.fromkeys(entry.reason for entry in used))
 
 
 def accept_known(
@@ -29,7 +45,9 @@ def accept_known(
 ) -> list[Outcome]:
     """Turn accepted failures into XFAIL, and add an XPASS for each entry that has stopped."""
     by_id = {run.run_id: run for run in runs}
-    reasons = {run.run_id: entry.reason for entry in entries for run in runs if _accepts(entry, run)}
+    audits = {outcome.evidence["run_ids"][0]: outcome for outcome in outcomes if outcome.test_type == "audit"}
+    excuses = {run_id: _excuse(outcome, by_id[run_id], entries) for run_id, outcome in audits.items()}
+    reasons = {run_id: "; ".join(excuse) for run_id, excuse in excuses.items() if excuse}
     for outcome in outcomes:
         involved = outcome.evidence["run_ids"]
         accepted = [run_id for run_id in involved if run_id in reasons]
@@ -49,8 +67,12 @@ def accept_known(
 
 def _stopped(entry: Expected, runs: Sequence[RunResult]) -> Outcome | None:
     audited = [run for run in runs if _applies(entry, run) and run.audit and run.status == "success"]
-    if not audited or any(_accepts(entry, run) for run in audited):
+    if not audited or any(_covers(entry, finding) for run in audited for finding in _findings(run)):
         return None
+    if any(
+        run.audit and (run.audit.inconclusive or not all(one.reproduced for one in _findings(run))) for run in audited
+    ):
+        return None  # it may lie in what was not judged or not explained
     return Outcome(
         test_type="audit",
         name=f"{entry.framework} {entry.strategy}",

@@ -2,6 +2,7 @@ import pytest
 import yaml
 from helpers import audited, config_of, made_up_run
 
+from fltest import Result
 from fltest.config.checks import Expected
 from fltest.config.sweeps import sweeps_of
 from fltest.core.orchestrator import expand_run_specs
@@ -11,8 +12,11 @@ from fltest.testing.differential import cross_framework, determinism
 from fltest.testing.expected import accept_known
 from fltest.testing.metamorphic import check_sweep
 from fltest.testing.pitfalls import find_pitfalls
+from fltest.testing.verdict import verdict
 
-WRONG = Finding(round=1, stage="aggregation", cause="unweighted", message="all clients were weighted equally")
+WRONG = Finding(
+    round=1, stage="aggregation", cause="unweighted", message="all clients were weighted equally", reproduced=True
+)
 
 
 def statuses(outcomes):
@@ -89,6 +93,38 @@ def test_a_known_divergence_is_excused_and_nothing_else_is():
     assert judged([reference, diverging, made_up_run(0.7, "nvflare")]) == ["FAIL", "PASS", "XFAIL", "PASS"]
     assert judged([reference, made_up_run(framework="flwr", error="crash")]) == ["FAIL", "PASS", "FAIL"]
     assert judged([reference, made_up_run(framework="flwr")]) == ["PASS", "PASS", "PASS", "XPASS"]
+
+
+def test_an_entry_excuses_only_its_cause_in_the_frameworks_class_where_it_gives_the_arrays():
+    def run(*later, first=WRONG, **changes):
+        made = made_up_run(framework="flwr", finding=first).model_copy(update=changes)
+        made.audit.later_findings = list(later)
+        return made
+
+    again, other = WRONG.model_copy(update={"round": 2}), WRONG.model_copy(update={"round": 2, "cause": "other"})
+    assert judged([run(again)], cause="unweighted") == judged([run(other)]) == ["SKIP", "XFAIL"]
+    assert judged([run(other)], cause="unweighted") == judged([run(aggregation="user")]) == ["SKIP", "FAIL"]
+    assert judged([run(first=WRONG.model_copy(update={"reproduced": False}))]) == ["SKIP", "FAIL"]
+    entries = [
+        Expected(framework="flwr", strategy="fedavg", reason="known", cause=cause) for cause in (None, "unweighted")
+    ]
+    outcomes = [accept_known(audited([run()]), [run()], [entry], "accuracy", 0.05)[0] for entry in entries]
+    assert [len(outcome.warnings) for outcome in outcomes] == [1, 0]
+
+
+def test_an_inconclusive_outcome_is_never_a_pass_and_decides_the_exit_status_as_documented():
+    def result(*judged_rounds, strict=False):
+        runs = [made_up_run(seed=seed) for seed in range(len(judged_rounds))]
+        for run, rounds in zip(runs, judged_rounds, strict=True):
+            run.audit.error_over_bound = dict.fromkeys(rounds, 0.2)
+        return verdict(audited(runs)), Result(audited(runs), runs, strict).passed
+
+    assert result([1, 2], strict=True) == ("PASS", True)
+    assert result([1]) == result([], [1, 2]) == ("INCONCLUSIVE", True)
+    assert result([]) == result([1], strict=True) == ("INCONCLUSIVE", False)
+    alone = [made_up_run()]
+    assert not Result(cross_framework(alone) + audited(alone), alone).passed
+    assert verdict([]) == "SKIP"
 
 
 def test_failures_are_grouped_with_what_they_have_in_common():
