@@ -78,6 +78,10 @@ class OneOf:
         self._spellings = {_fold(name): name for name in self.names}
         self._spellings |= {_fold(alias): name for alias, name in (aliases or {}).items()}
 
+    def find(self, text: str) -> str | None:
+        """The name that a text spells, if any."""
+        return self._spellings.get(_fold(text))
+
     def read(self, text: str) -> str:
         """The name that a text stands for, or a ValueError with a suggestion."""
         text = text.strip()

@@ -5,19 +5,19 @@ from argparse import Namespace
 from pathlib import Path
 
 from fltest.config.loading import load_config
-from fltest.config.schema import Config, notices
 from fltest.pipeline.invoke import Options, run_snakemake
 from fltest.pipeline.plan import Plan
 from fltest.pipeline.request import Request
 from fltest.records.cells import TRACE_FOLDER
 
 
-def config_of(arguments: Namespace) -> Config:
-    """Load the command's config, and print its notices."""
-    config = load_config(arguments.config)
-    for notice in notices(config):
+def plan_of(arguments: Namespace, command: str) -> Plan:
+    """Plan the command's config, and print its notices."""
+    keep_trace = getattr(arguments, "keep_trace", False)
+    plan = Plan(load_config(arguments.config), command, getattr(arguments, "output", "reports"), keep_trace=keep_trace)
+    for notice in plan.notices():
         print(notice, file=sys.stderr)
-    return config
+    return plan
 
 
 def options_of(arguments: Namespace) -> Options:
@@ -27,7 +27,7 @@ def options_of(arguments: Namespace) -> Options:
 
 def check(arguments: Namespace) -> int:
     """Train what is not cached, and run the command's checks."""
-    plan = Plan(config_of(arguments), arguments.command, arguments.output, keep_trace=arguments.keep_trace)
+    plan = plan_of(arguments, arguments.command)
     plan.check_runnable()
     status = run_snakemake(Request(plan, verbose=arguments.verbose, strict=arguments.strict), options_of(arguments))
     folders = (Path(cell.folder, TRACE_FOLDER) for cell in plan.cells_for(*plan.kinds) if cell.keep_trace)

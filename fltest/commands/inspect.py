@@ -9,17 +9,18 @@ from pathlib import Path
 from fltest._base.errors import FLTestError
 from fltest.attacks import ATTACKS
 from fltest.cell.environment import installed_versions
-from fltest.commands.check import config_of
+from fltest.commands.check import plan_of
 from fltest.config.backends import backends
-from fltest.config.checks import METRICS, RELATIONS
+from fltest.config.checks import RELATIONS
 from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import DATASETS
 from fltest.config.expansion import expand_run_specs
 from fltest.config.knobs import DISTRIBUTIONS, FUZZABLE_KNOBS, MODELS
+from fltest.config.loading import load_config
+from fltest.config.metrics import METRICS
 from fltest.config.schema import json_schema
 from fltest.config.spec import effective_settings
 from fltest.defenses import DEFENSES
-from fltest.pipeline.plan import Plan
 from fltest.pipeline.request import DEFAULT_CONFIG
 from fltest.reporting.terminal import make_console, print_grid, print_pitfalls, print_table, say
 from fltest.strategies import STRATEGIES
@@ -30,7 +31,7 @@ MAX_ROWS = 40
 
 def plan(arguments: Namespace) -> int:
     """Print the grid, and which cells are cached."""
-    planned, console = Plan(config_of(arguments), "all"), make_console()
+    planned, console = plan_of(arguments, "all"), make_console()
     cells = planned.cells_for(*planned.kinds)
     cached = {cell.folder for cell in cells if cell.stored()}
     firsts = [cell for cell in cells if not cell.repeat]
@@ -46,14 +47,14 @@ def plan(arguments: Namespace) -> int:
         repeats = len(cells) - len(firsts)
         say(console, f"the checks add {repeats:,} repeats and {len(firsts) - len(planned.grid):,} metamorphic points")
     say(console, f"{len(cached):,} cached, {len(cells) - len(cached):,} to train")
-    for problem in planned.missing_packages():
+    for problem in (*planned.missing_packages(), *planned.missing_metrics()):
         say(console, problem, "yellow")
     return 0
 
 
 def pitfalls(arguments: Namespace) -> int:
     """Print what the experiment cannot show."""
-    config = config_of(arguments)
+    config = load_config(arguments.config)
     found = find_pitfalls(config, expand_run_specs(config))
     print_pitfalls(make_console(), found)
     return int(arguments.strict and bool(found))

@@ -9,10 +9,9 @@ import yaml
 
 from fltest._base.errors import ConfigError
 from fltest._base.files import write_atomically
-from fltest.commands.check import config_of, options_of
+from fltest.commands.check import options_of, plan_of
 from fltest.pipeline.invoke import train
 from fltest.pipeline.judge import Judge
-from fltest.pipeline.plan import Plan
 from fltest.reporting.overview import printable
 from fltest.reporting.terminal import make_console, say
 from fltest.shrinking.search import Shrinker, distinct_failures
@@ -20,9 +19,9 @@ from fltest.shrinking.search import Shrinker, distinct_failures
 
 def shrink(arguments: Namespace) -> int:
     """Write a minimal config for each distinct failure."""
-    config, console, options = config_of(arguments), make_console(), options_of(arguments)
-    plan = Plan(config, "diff")
-    if problems := plan.missing_packages():
+    plan, console, options = plan_of(arguments, "diff"), make_console(), options_of(arguments)
+    config = plan.config
+    if problems := [*plan.missing_packages(), *plan.missing_metrics()]:
         raise ConfigError(arguments.config, *problems)
     train(plan, plan.cells_for(*plan.kinds), options, verbose=arguments.verbose)
     failures = list(distinct_failures(plan))

@@ -7,21 +7,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from fltest._base.model import CODE_REFERENCE, Count, Model, Natural, NonNegative, OneOf
 from fltest.config.backends import aliases, backends
 from fltest.config.choices import as_list
+from fltest.config.metrics import METRICS
 from fltest.strategies import STRATEGIES
 
-METRICS = (
-    "accuracy",
-    "loss",
-    "gm_weight_sum",
-    "per_client_acc_mean",
-    "per_client_acc_min",
-    "attack_success_rate",
-    "reconstruction_mse",
-    "reconstruction_psnr",
-    "label_recovery",
-    "membership_inference_auc",
-    "membership_loss_gap",
-)
 # Each relation's default parameter, and the way that its metric must not move against.
 RELATIONS = {
     "clients_scale": ("num_clients", "non_decreasing"),

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 from fltest._base import usercode
 from fltest._base.errors import FLTestError
-from fltest._base.model import UnknownKey
+from fltest._base.model import OneOf, UnknownKey
+from fltest.config.backends import aliases, backends
 from fltest.config.knobs import FUZZABLE_KNOBS, KNOBS, written
 from fltest.config.sampling import Space
 from fltest.config.schema import Config
@@ -61,8 +62,21 @@ def combined_problems(config: Config) -> list[str]:
     space = Space(config)
     if too_large := space.size_problem():
         return [too_large]
-    problems = [*_clashes(space), *_broken_code(config), *_broken_relations(config)]
+    problems = [*_misleading_names(config), *_clashes(space), *_broken_code(config), *_broken_relations(config)]
     return list(dict.fromkeys(problems))
+
+
+def _misleading_names(config: Config) -> Iterator[str]:
+    """No row may bear the name of a framework that does not run."""
+    known = OneOf("framework", backends(), aliases())
+    for place, run in enumerate(config.runs):
+        is_stated, backend = "framework" in run.model_fields_set, backends().get(run.framework)
+        words = [run.name or "", *([] if is_stated else re.findall(r"[^\W\d_]+", run.name or ""))]
+        for named in filter(None, map(known.find, words)):
+            if backend and backend.framework != backends()[named].framework:
+                runs = f"runs {run.framework}" if is_stated else "has no `framework`, so the reference would run"
+                yield f"runs[{place}]: the entry is named after {named} and {runs}; write `framework: {named}`, or rename it"
+                break
 
 
 def _clashes(space: Space) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The points of a metamorphic relation: ordinary specs that differ in one parameter."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from fltest._base.errors import FLTestError
 from fltest._base.model import suggest
 from fltest.config.checks import Relation
 from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, written
+from fltest.config.metrics import missing_metric
 from fltest.config.resolve import build_spec, clashes, named_runs
 from fltest.config.schema import Config, first_values
 from fltest.config.spec import RunSpec
@@ -35,6 +37,14 @@ def sweeps_of(config: Config, relation: Relation) -> list[Sweep]:
         values = list(points)
         if len(values) < 2:
             raise FLTestError("values: give at least two different ones")
+        for first, second in itertools.combinations(values, 2):
+            if points[first].run_id == points[second].run_id:
+                raise FLTestError(
+                    f"values: {written(first)} and {written(second)} give the same cell, "
+                    f"as {relation.swept} has no effect on the run {name}"
+                )
+        if reason := next(filter(None, (missing_metric(spec, relation.metric) for spec in points.values())), None):
+            raise FLTestError(f"metric: {reason}")
         if all(isinstance(value, int | float) for value in values):
             values.sort()  # a relation says what happens as the parameter grows
         sweeps.append(Sweep(relation, written(values), [points[value] for value in values]))

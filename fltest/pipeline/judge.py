@@ -78,7 +78,10 @@ class Judge:
         elif kind == "differential":
             rule = {"mode": "cross_framework", "metric": metric, "tolerance": tolerance}
             outcomes = cross_framework(runs, metric, tolerance)
-        outcomes += audit_outcomes(runs, Labeller(run.params for run in runs))
+        for outcome in audit_outcomes(runs, Labeller(run.params for run in runs)):
+            others = plan.merged_runs.get(outcome.evidence["run_ids"][0], [])
+            outcome.warnings += [f"this cell also stands for the run {name}, which is the same" for name in others]
+            outcomes.append(outcome)
         outcomes = accept_known(outcomes, runs, testing.expected, metric, tolerance)
         return Report.model_validate(
             {

@@ -1,6 +1,6 @@
 """Which cells a config needs, where they lie, and which reports they make."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,8 +12,9 @@ from fltest._base.seeds import stable_hash
 from fltest.cell.environment import source_digest
 from fltest.config.expansion import specs_in
 from fltest.config.job import Job
+from fltest.config.metrics import missing_metric
 from fltest.config.sampling import Space
-from fltest.config.schema import Config
+from fltest.config.schema import Config, notices
 from fltest.config.spec import RunSpec
 from fltest.config.sweeps import sweeps_of
 from fltest.pipeline.fingerprint import Fingerprints
@@ -168,9 +169,36 @@ class Plan:
         }
         return list(dict.fromkeys(filter(None, map(self._fingerprints.missing_package, specs.values()))))
 
+    def missing_metrics(self) -> list[str]:
+        """A line for each comparison whose metric some run would not produce."""
+        problems = []
+        for kind in {"differential", "determinism"}.intersection(self.kinds):
+            metric = getattr(self.config.testing, kind).metric
+            if reason := next(filter(None, (missing_metric(cell.spec, metric) for cell in self.grid)), None):
+                problems.append(f"testing.{kind}.metric: {reason}")
+        return sorted(problems)
+
+    @cached_property
+    def merged_runs(self) -> dict[str, list[str]]:
+        """By run_id, the names of further entries of `runs` that make the same cell, and so get no row."""
+        names = defaultdict(list)
+        for spec in self.specs:
+            names[spec.run_id].append(spec.run_name)
+        return {run_id: others for run_id, found in names.items() if (others := list(dict.fromkeys(found))[1:])}
+
+    def notices(self) -> list[str]:
+        """Lines on what the config says to no effect."""
+        firsts = {cell.spec.run_id: cell.spec.run_name for cell in self.grid}
+        pairs = Counter((other, firsts[run_id]) for run_id, others in self.merged_runs.items() for other in others)
+        merged = [
+            f"runs: {other} is the same as {first} in {count} cell(s), which train and report once"
+            for (other, first), count in pairs.items()
+        ]
+        return [*notices(self.config), *merged]
+
     def check_runnable(self) -> None:
         """Raises what would make the command pointless, before anything trains."""
-        problems = self.missing_packages()
+        problems = [*self.missing_packages(), *self.missing_metrics()]
         testing = self.config.testing
         if self.command == "metamorphic" and not self.sweeps:
             problems.append("testing.metamorphic: there is no relation to check; add one")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from fltest._base.files import write_atomically
-from fltest.config.schema import notices
 from fltest.pipeline import scheduler
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.lock import lock_folder
@@ -41,7 +40,7 @@ class Session:
         self.targets = Targets(workflow, request, judge, self._claim_folder)
         self.reporter = Reporter(request, judge, self._messages)
         if request.messages_fd is None:
-            for notice in notices(request.plan.config):
+            for notice in request.plan.notices():
                 self._messages.say(notice)
         else:
             signal.signal(signal.SIGINT, signal.default_int_handler)

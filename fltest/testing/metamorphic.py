@@ -6,7 +6,7 @@ from typing import Any
 
 from fltest.config.labels import show
 from fltest.config.sweeps import Sweep
-from fltest.records.reports import Outcome, RunResult
+from fltest.records.reports import Outcome, RunResult, Status
 from fltest.testing.values import exceeds, unusable, value_of
 
 
@@ -29,10 +29,14 @@ def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
         if breaches:
             evidence["cause"] = relation.relation
             detail += "\n" + "\n".join(breaches)
+    status: Status = "FAIL" if "cause" in evidence else "PASS"
+    if status == "PASS" and all(run.final == runs[0].final for run in runs):
+        status = "INCONCLUSIVE"
+        detail += f"\nevery value gives the same weights and metrics, so {relation.swept} did nothing"
     return Outcome(
         test_type="metamorphic",
         name=f"{relation.relation}: {relation.swept} on {runs[0].run_name}",
-        status="FAIL" if "cause" in evidence else "PASS",
+        status=status,
         detail=detail,
         evidence=evidence,
     )

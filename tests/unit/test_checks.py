@@ -148,6 +148,7 @@ def sweeps(relation, **keys):
         ({"relation": "rounds_monotonic"}, [0.8, 0.75, 0.9], "PASS"),
         ({"relation": "clients_scale"}, [0.8, 0.9, 0.84], "FAIL"),
         ({"relation": "clients_scale"}, [0.8, None, 0.9], "FAIL"),
+        ({"relation": "clients_scale"}, [0.8, 0.8, 0.8], "INCONCLUSIVE"),
         ({"relation": "dp_noise"}, [0.8, 0.85, 0.2], "PASS"),
         ({"relation": "attack_strength", "parameter": "attack.scale"}, [0.5, 0.6, 0.4], "FAIL"),
         ({"relation": "attack_strength", "parameter": "attack.scale", "expect": "increase"}, [0.1, 0.6, 0.9], "PASS"),

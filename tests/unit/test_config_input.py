@@ -83,6 +83,13 @@ BAD = {
     "testing: {metamorphic: [{relation: clients_scale}]}": "values: missing",
     "testing: {metamorphic: [{relation: clients_scale, values: [2, 200]}]}": "at num_clients = 200",
     "testing: {metamorphic: [{relation: dp_noise, values: [0, 1]}]}": "first entry of defenses, and there is none",
+    "optimizer: Adam\ntesting: {metamorphic: {relation: dp_noise, parameter: client_momentum, values: [0, 0.9]}}": "0.0 and 0.9 give the same cell",
+    "testing: {metamorphic: {relation: clients_scale, values: [2, 3], metric: label_recovery}}": "add dlg",
+    "runs: [reference, flwr]\ntesting: {differential: {metric: attack_success_rate}}": "add backdoor to its attacks",
+    "testing: {determinism: {metric: per_client_acc_min}}": "add per_client to its metrics",
+    "runs: [{name: flwr}]": "runs[0]: the entry is named after flwr and has no `framework`",
+    "runs: [reference, {name: Flower 1.12}]": "runs[1]: the entry is named after flwr",
+    "runs: [{name: NVFlare, framework: flwr}]": "named after nvflare and runs flwr",
     "fuzz: {method: random}": "needs a budget",
     "runs: [reference]": "nothing to compare",
     f"seed: {list(range(400))}\npartition_seed: {list(range(400))}": "100,000; sample them with `fuzz:",
@@ -159,6 +166,12 @@ def test_keys_without_effect_get_one_notice(tmp_path, capsys):
     assert main(["plan", "a.yaml"]) == 0
     (notice,) = capsys.readouterr().err.splitlines()
     assert all(key in notice for key in ("deterministic", "total_cpus", "fw_cache_path"))
+
+
+def test_an_entry_that_repeats_another_gets_a_notice(tmp_path, capsys):
+    (tmp_path / "a.yaml").write_text("runs: [reference, {name: mine}, {name: flwr, framework: flwr_legacy}]")
+    assert main(["plan", "a.yaml"]) == 0
+    assert capsys.readouterr().err == "runs: mine is the same as reference in 1 cell(s), which train and report once\n"
 
 
 def test_init_writes_a_config_and_overwrites_none(tmp_path):

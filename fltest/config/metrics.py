@@ -1,0 +1,27 @@
+"""The metrics that a check can name, and what produces each."""
+
+from fltest.config.spec import RunSpec
+
+# The attack or the entry of `metrics` that a run needs for each; None where every run has it.
+METRICS = {
+    "accuracy": None,
+    "loss": None,
+    "gm_weight_sum": None,
+    "per_client_acc_mean": "per_client",
+    "per_client_acc_min": "per_client",
+    "attack_success_rate": "backdoor",
+    "reconstruction_mse": "dlg",
+    "reconstruction_psnr": "dlg",
+    "label_recovery": "dlg",
+    "membership_inference_auc": "membership_inference",
+    "membership_loss_gap": "membership_inference",
+}
+
+
+def missing_metric(spec: RunSpec, metric: str) -> str | None:
+    """Why this run would not produce the metric, if it would not."""
+    needed = METRICS[metric]
+    if needed is None or needed in (*spec.metrics, *(attack.name for attack in spec.attacks)):
+        return None
+    key = "metrics" if needed == "per_client" else "attacks"
+    return f"the run {spec.run_name} cannot produce {metric}; add {needed} to its {key}"
