@@ -1,7 +1,6 @@
 """What is known of each dataset without loading it."""
 
 import functools
-import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 from fltest._base.errors import FLTestError
 
 IMAGE_SIZE = 32
+MANY_CLASSES = 100_000
 ARRAYS = ("x_train", "y_train", "x_test", "y_test")
 BUNDLED = "fashion_mnist_mini"
 BUNDLED_FILE = Path(__file__).parents[1] / "bundled" / f"{BUNDLED}.npz"
@@ -113,14 +113,25 @@ def read_npz(file: Path) -> dict[str, np.ndarray]:
             if missing := [name for name in ARRAYS if name not in archive]:
                 raise FLTestError(f"{file.name} lacks {', '.join(missing)}")
             arrays = {name: archive[name] for name in ARRAYS}
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
-        raise FLTestError(f"{file.name} is not an .npz of plain arrays (pickles are never loaded)") from None
+    except FLTestError:
+        raise
+    except (ValueError, TypeError):
+        raise FLTestError(f"{file.name} is not a whole .npz of plain arrays (pickles are never loaded)") from None
+    except MemoryError as error:
+        raise FLTestError(f"{file.name} is damaged, or too large for this machine: {error}") from None
+    except Exception as error:  # zipfile, each of its codecs and NumPy's header parser raise their own
+        raise FLTestError(f"{file.name} is damaged or cannot be read: {error}") from None
     for split in ("train", "test"):
         x, y = arrays[f"x_{split}"], arrays[f"y_{split}"]
         if x.dtype.kind not in "biuf" or not 2 <= x.ndim <= 4 or not x.size or not np.isfinite(x).all():
             raise FLTestError(f"{file.name}: x_{split} must hold finite numbers, as images or flat features")
         if y.dtype.kind not in "biuf" or y.size != len(x) or not np.all((y >= 0) & (y % 1 == 0)):
             raise FLTestError(f"{file.name}: y_{split} must hold one class (0, 1, 2…) for each row of x_{split}")
+        if y.max() >= max(MANY_CLASSES, arrays["y_train"].size):
+            raise FLTestError(
+                f"{file.name}: y_{split} has the label {y.max():,.0f} in row {y.argmax()}, which would make more "
+                "classes than there are examples; number the classes 0, 1, 2…"
+            )
         arrays[f"x_{split}"], arrays[f"y_{split}"] = channels_first(x), y.astype(np.int64).ravel()
     if arrays["x_train"].shape[1:] != arrays["x_test"].shape[1:]:
         raise FLTestError(f"{file.name}: the rows of x_train and x_test differ in shape")

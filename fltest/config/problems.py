@@ -74,8 +74,9 @@ def _misleading_names(config: Config) -> Iterator[str]:
         words = [run.name or "", *([] if is_stated else re.findall(r"[^\W\d_]+", run.name or ""))]
         for named in filter(None, map(known.find, words)):
             if backend and backend.framework != backends()[named].framework:
+                fix = f"write `framework: {named}`, or rename it"
                 runs = f"runs {run.framework}" if is_stated else "has no `framework`, so the reference would run"
-                yield f"runs[{place}]: the entry is named after {named} and {runs}; write `framework: {named}`, or rename it"
+                yield f"runs[{place}]: the entry is named after {named} and {runs}; {fix}"
                 break
 
 

@@ -48,7 +48,8 @@ def _from_torchvision(name: str, dataset: Dataset, root: Path) -> dict[str, np.n
             missing = [file for file in dataset.md5 if not (folder / file).exists()] or list(dataset.md5)
             reason = str(error).strip().partition("\n")[0].rstrip(":")
             raise FLTestError(
-                f"{name} could not be downloaded or read ({reason}). Put {', '.join(missing)}, unpacked, in {folder}"
+                f"{name} could not be downloaded or read ({reason}). Put {', '.join(missing)}, unpacked, in {folder}, "
+                "or point `dataset_cache_path` at another root"
             ) from error
         arrays[f"x_{split}"] = channels_first(np.asarray(loaded.data))
         arrays[f"y_{split}"] = np.asarray(loaded.targets, np.int64)

@@ -1,4 +1,5 @@
 import json
+import zipfile
 
 import jsonschema
 import numpy as np
@@ -83,7 +84,7 @@ BAD = {
     "testing: {metamorphic: [{relation: clients_scale}]}": "values: missing",
     "testing: {metamorphic: [{relation: clients_scale, values: [2, 200]}]}": "at num_clients = 200",
     "testing: {metamorphic: [{relation: dp_noise, values: [0, 1]}]}": "first entry of defenses, and there is none",
-    "optimizer: Adam\ntesting: {metamorphic: {relation: dp_noise, parameter: client_momentum, values: [0, 0.9]}}": "0.0 and 0.9 give the same cell",
+    "testing: {metamorphic: {relation: dp_noise, parameter: dirichlet_alpha, values: [1, 2]}}": "give the same cell",
     "testing: {metamorphic: {relation: clients_scale, values: [2, 3], metric: label_recovery}}": "add dlg",
     "runs: [reference, flwr]\ntesting: {differential: {metric: attack_success_rate}}": "add backdoor to its attacks",
     "testing: {determinism: {metric: per_client_acc_min}}": "add per_client to its metrics",
@@ -135,6 +136,30 @@ def test_bad_input_is_refused_with_its_cause(text, tmp_path, capsys):
     assert message.startswith("bad.yaml: ")
     assert BAD[text] in message
     assert not (tmp_path / "results").exists()
+
+
+def test_a_damaged_npz_or_a_wild_label_is_one_line(tmp_path, capsys):
+    def refusal():
+        assert main(["plan", "a.yaml"]) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    (tmp_path / "a.yaml").write_text("dataset: d.npz\nmodel_name: MLP")
+    x, y, file = np.random.default_rng(0).normal(size=(9, 4)), np.arange(9), tmp_path / "d.npz"
+    np.savez_compressed(file, x_train=x, y_train=y, x_test=x, y_test=y)
+    whole = file.read_bytes()
+    for place in (0, 70, 100, 200, 400, len(whole) - 22):
+        file.write_bytes(whole[:place] + b"\xff" * 20 + whole[place + 20 :])
+        assert "dataset: d.npz is " in refusal()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in ("x_train", "y_train", "x_test", "y_test"):
+            with archive.open(f"{name}.npy", "w") as entry:
+                np.lib.format.write_array_header_1_0(
+                    entry, {"descr": "<f4", "fortran_order": False, "shape": (10**15,)}
+                )
+    assert "d.npz is damaged" in refusal()
+    np.savez(file, x_train=x, y_train=y, x_test=x, y_test=np.where(y == 3, 10**9, y))
+    assert "y_test has the label 1,000,000,000 in row 3" in refusal()
 
 
 def test_all_problems_come_at_once_and_none_is_invented(tmp_path, capsys):

@@ -124,5 +124,5 @@ def test_missing_data_fails_its_cells_with_the_fix_and_no_other(tmp_path):
     assert command(tmp_path, "run", config).returncode == 1
     missing, bundled = read_report(tmp_path / "reports" / "test_run.json").runs
     assert "Put train-images-idx3-ubyte" in missing.error
-    assert missing.error.endswith("root/MNIST/raw")
+    assert "root/MNIST/raw, or point `dataset_cache_path`" in missing.error
     assert bundled.status == "success"
