@@ -32,6 +32,7 @@ from fltest.records.cells import (
     TRACE_FOLDER,
     CellRecord,
 )
+from fltest.records.stored import with_checksum
 from fltest.trace.format import round_folder
 
 FAILED = 1
@@ -134,7 +135,7 @@ def _store(record: CellRecord, scratch: Path, folder: Path) -> None:
     for kept in (scratch / KEPT_FOLDER).iterdir():
         shutil.move(kept, folder)
     name = METRICS_FILE if record.status == "success" else FAILURE_FILE
-    write_atomically(folder / name, record.model_dump_json(indent=1))
+    write_atomically(folder / name, with_checksum(record))
 
 
 def run_forked(folder: Path, lifeline: Any) -> None:

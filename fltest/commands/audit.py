@@ -15,6 +15,7 @@ from fltest.config.labels import show
 from fltest.config.problems import field_problems
 from fltest.config.yamlfile import read_yaml_value
 from fltest.records.reports import PAGES, Report, now, summarise
+from fltest.records.stored import with_checksum
 from fltest.reporting.files import write_pages
 from fltest.reporting.overview import Overview
 from fltest.reporting.terminal import make_console, print_overview, say
@@ -46,7 +47,7 @@ def audit(arguments: Namespace) -> int:
         causes=group_causes(outcomes, runs),
         runs=runs,
     )
-    write_atomically(report_file, report.model_dump_json(indent=1))
+    write_atomically(report_file, with_checksum(report))
     overview, console = Overview([report]), make_console()
     write_pages(name, overview, stem)
     print_overview(console, overview)

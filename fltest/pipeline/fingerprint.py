@@ -45,6 +45,18 @@ def _md5(file: Path) -> str:
         return hashlib.file_digest(content, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
+def data_key(dataset: str, source: Path) -> str:
+    """Names the folder of prepared arrays, by the source's content and the code that prepares it."""
+    known = DATASETS.get(dataset)
+    if known and known.md5:
+        files = {source / known.folder / name: published for name, published in known.md5.items()}
+        sums = [_md5(file) if file.is_file() else published for file, published in files.items()]
+    else:
+        sums = [_md5(source)]
+    slug = re.sub(r"\W", "_", Path(dataset).stem, flags=re.ASCII)[:40]
+    return f"{slug}-{stable_hash([sums, source_digest('tasks/prepare.py', 'config/datasets.py')])[:12]}"
+
+
 class Fingerprints:
     """Each interpreter, dataset and user file is looked at once."""
 
@@ -67,19 +79,10 @@ class Fingerprints:
         ]
 
     def data_key(self, spec: RunSpec) -> str:
-        """Names the folder of prepared arrays."""
+        """The key of the spec's dataset."""
         key = (spec.dataset, spec.dataset_cache_path)
         if key not in self._data_keys:
-            source, known = data_source(spec), DATASETS.get(spec.dataset)
-            if known and known.md5:
-                files = {source / known.folder / name: published for name, published in known.md5.items()}
-                sums = [_md5(file) if file.is_file() else published for file, published in files.items()]
-            else:
-                sums = [_md5(source)]
-            slug = re.sub(r"\W", "_", Path(spec.dataset).stem, flags=re.ASCII)[:40]
-            self._data_keys[key] = (
-                f"{slug}-{stable_hash([sums, source_digest('tasks/prepare.py', 'config/datasets.py')])[:12]}"
-            )
+            self._data_keys[key] = data_key(spec.dataset, data_source(spec))
         return self._data_keys[key]
 
     def missing_package(self, spec: RunSpec) -> str | None:

@@ -11,6 +11,7 @@ from fltest.config.spec import aggregation_source, effective_settings, engine_na
 from fltest.pipeline.plan import KINDS, Cell, Plan
 from fltest.records.cells import FAILURE_FILE, CellRecord
 from fltest.records.reports import PAGES, Outcome, Report, RunResult, now, read_report, summarise
+from fltest.records.stored import is_intact, with_checksum
 from fltest.reporting.overview import Overview
 from fltest.testing.causes import group_causes
 from fltest.testing.differential import cross_framework, determinism
@@ -101,7 +102,7 @@ class Judge:
     def write_report(self, kind: str) -> Report:
         """Run one check and store its report."""
         report = self.report(kind)
-        write_atomically(Path(self._plan.report_path(kind)), report.model_dump_json(indent=1))
+        write_atomically(Path(self._plan.report_path(kind)), with_checksum(report))
         self._reports[kind] = report
         return report
 
@@ -110,7 +111,8 @@ class Judge:
         if kind not in self._reports:
             try:
                 report = read_report(self._plan.report_path(kind))
-                self._reports[kind] = report if report.experiment == self._plan.experiment else None
+                is_current = report.experiment == self._plan.experiment and is_intact(self._plan.report_path(kind))
+                self._reports[kind] = report if is_current else None
             except (OSError, FLTestError):
                 self._reports[kind] = None
         return self._reports[kind]

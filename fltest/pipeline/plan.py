@@ -19,6 +19,7 @@ from fltest.config.spec import RunSpec
 from fltest.config.sweeps import sweeps_of
 from fltest.pipeline.fingerprint import Fingerprints
 from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, TRACE_FOLDER, CellRecord, read_cell
+from fltest.records.stored import is_intact
 
 RESULTS = "results"
 KINDS = ("run", "differential", "determinism", "metamorphic")
@@ -76,7 +77,7 @@ class Cell:
         if self.keep_trace and file == METRICS_FILE and not Path(self.folder, TRACE_FOLDER).exists():
             return None
         is_whole = (record.status == "success") == (file == METRICS_FILE) and (record.audit is not None) == self.audit
-        return record if is_whole and record.run_id == self.spec.run_id else None
+        return record if is_whole and record.run_id == self.spec.run_id and is_intact(f"{self.folder}/{file}") else None
 
 
 class Plan:

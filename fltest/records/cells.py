@@ -36,6 +36,7 @@ class CellRecord(Record):
     final: Metrics
     history: dict[int, Metrics]
     audit: Audit | None = None
+    checksum: str | None = None
 
     @model_validator(mode="after")
     def _success_has_every_round(self) -> Self:
@@ -45,6 +46,10 @@ class CellRecord(Record):
                 raise ValueError("a successful run lacks a round")
             if not all("weights_digest" in metrics for metrics in (self.final, *self.history.values())):
                 raise ValueError("a round lacks its metrics")
+            names = ("accuracy", "loss", "gm_weight_sum") if "dataset" in self.params else ()
+            for metrics in (self.final, *self.history.values()):
+                if wrong := [name for name in names if isinstance(metrics.get(name, ""), str)]:
+                    raise ValueError(f"a round's {wrong[0]} is missing or no number")
         return self
 
 

@@ -69,6 +69,7 @@ class Report(Record):
     causes: list[Cause] = []
     pitfalls: list[Pitfall] = []
     runs: list[RunResult]
+    checksum: str | None = None
 
 
 def now() -> str:

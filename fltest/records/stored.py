@@ -1,11 +1,13 @@
 """The version of the stored formats, and opening a stored file."""
 
+import json
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fltest._base.errors import FLTestError
+from fltest._base.seeds import stable_hash
 
 FORMAT_VERSION = 2
 
@@ -32,3 +34,21 @@ def read_stored(model: type[Stored], path: str | Path) -> Stored:
         return model.model_validate_json(content)
     except ValidationError as error:
         raise FLTestError(f"{path} is damaged: {error.errors()[0]['msg']}") from None
+
+
+def with_checksum(record: Record) -> str:
+    """The record as JSON, with a digest of its content that `is_intact` checks."""
+    content = json.loads(record.model_dump_json())
+    return json.dumps(content | {"checksum": _checksum(content)}, indent=1, ensure_ascii=False)
+
+
+def is_intact(path: str | Path) -> bool:
+    """Whether a file that opens still says what was written. Format 1 has no checksum."""
+    content = json.loads(Path(path).read_bytes())
+    return content.get("checksum") == _checksum(content) or (
+        content["format_version"] == 1 and "checksum" not in content
+    )
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return stable_hash(content | {"checksum": None})

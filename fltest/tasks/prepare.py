@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fltest._base.errors import FLTestError, plain_message
+from fltest._base.errors import FLTestError
 from fltest._base.files import write_atomically
 from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS, IMAGE_SIZE, Dataset, channels_first, read_npz
 
@@ -54,12 +54,3 @@ def _from_torchvision(name: str, dataset: Dataset, root: Path) -> dict[str, np.n
         arrays[f"x_{split}"] = channels_first(np.asarray(loaded.data))
         arrays[f"y_{split}"] = np.asarray(loaded.targets, np.int64)
     return arrays
-
-
-def prepare_or_explain(name: str, source: Path, error_log: Path) -> None:
-    """Prepares into the log's folder. The report quotes the log for each cell that is left without data."""
-    try:
-        prepare(name, source, error_log.parent)
-    except (FLTestError, OSError) as error:
-        error_log.write_text(plain_message(error), "utf-8")
-        raise

@@ -33,6 +33,7 @@ def test_version_1_still_renders(tmp_path):
         ({"format_version": 99, "history": "new"}, "later FLTest"),
         ({"history": {}}, "damaged"),
         ({"final": 3}, "damaged"),
+        ({"final": {"weights_digest": "a"}}, "accuracy is missing"),
     ],
 )
 def test_what_cannot_be_read_is_refused(change, message, tmp_path):

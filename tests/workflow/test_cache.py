@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import FIXTURES, ROOT, TINY, command, config_of, snakemake, write_config
@@ -93,6 +94,44 @@ def test_a_repeat_has_another_hash_seed_and_a_failed_check_exits_1_from_snakemak
         assert (done.returncode, count) == (1, expected)
         outcome = read_report(tmp_path / "reports" / "test_determinism.json").outcomes[0]
         assert (outcome.status, outcome.evidence["first_differing_round"]) == ("FAIL", 2)
+
+
+def test_damaged_data_is_prepared_again_and_two_runs_at_once_train_a_cell_once(tmp_path):
+    assert command(tmp_path, "run", write_config(tmp_path)).returncode == 0
+    (file,) = tmp_path.glob("results/data/*/x_train.npy")
+    whole = file.read_bytes()
+    file.write_bytes(whole[:999] + bytes(len(whole) - 999))
+    config = write_config(tmp_path, seed=1)
+    with ThreadPoolExecutor() as pool:
+        both = list(pool.map(lambda _: command(tmp_path, "run", config), range(2)))
+    assert sum("1/1 done" in done.stdout for done in both) == 1
+    assert file.read_bytes() == whole
+    file.unlink()
+    assert command(tmp_path, "run", config, "--fresh").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda record: record["final"].pop("accuracy"),
+        lambda record: record["history"]["1"].update(loss="high"),
+        lambda record: record["final"].update(accuracy=0.99),
+        lambda record: record["params"].pop("model_name"),
+        lambda record: record["audit"].pop("finding"),
+        lambda record: record.pop("checksum"),
+    ],
+)
+def test_a_record_that_is_not_as_it_was_written_is_not_cached(cell, tmp_path, monkeypatch, damage):
+    monkeypatch.chdir(tmp_path)
+    (planned,) = Plan(config_of(**TINY), "run").grid
+    cell()
+    file = shutil.copytree(cell.folder, tmp_path / planned.folder) / "metrics.json"
+    record = json.loads(file.read_bytes())
+    file.write_text(json.dumps(record, indent=4, sort_keys=True), newline="\r\n")
+    assert planned.stored()
+    damage(record)
+    file.write_text(json.dumps(record))
+    assert planned.stored() is None
 
 
 def test_a_kept_trace_gives_the_cells_own_verdict_again(tmp_path):

@@ -1,9 +1,11 @@
 import os
 import sys
 from functools import partial
+from pathlib import Path
 
 from fltest.config.datasets import ARRAYS
 from fltest.records.reports import PAGES
+from fltest.records.data import CHECKSUMS_FILE, data_is_intact
 from fltest.pipeline.session import Session
 from fltest.pipeline.targets import REQUESTED, STARTED
 
@@ -39,9 +41,9 @@ def cells_of_report(wildcards):
 
 
 def prepared_data(wildcards, *, repeat=False):
-    """The array that is written last. A cached cell has no input, or new data would train it again."""
+    """The file that is written last. A cached cell has no input, or new data would train it again."""
     cell = targets.cell_to_train(wildcards.cell, repeat=repeat)
-    return f"results/data/{cell.data_key}/{ARRAYS[-1]}.npy" if cell else []
+    return f"results/data/{cell.data_key}/{CHECKSUMS_FILE}" if cell else []
 
 
 # `start` always runs, so what takes its output runs too: also where a file is there, but damaged or out of date.
@@ -55,6 +57,13 @@ def start_unless_report_is_current(wildcards):
 
 def start_unless_pages_exist(wildcards):
     return [] if targets.has_pages() else STARTED
+
+
+def request_unless_data_is_intact(wildcards):
+    """A newer input, so that damaged arrays are made again. Asked only when a cell is about to read them."""
+    if not workflow.is_main_process or data_is_intact(Path("results/data", wildcards.dataset)):
+        return []
+    return this_request(wildcards)
 
 
 def cell_resource(name):

@@ -1,7 +1,10 @@
 rule prepare_data:
     """Turn a dataset into arrays that cells memory-map. Local, so that compute nodes need no network."""
+    input:
+        damaged=request_unless_data_is_intact,
     output:
-        expand("results/data/{{dataset}}/{array}.npy", array=ARRAYS),
+        arrays=expand("results/data/{{dataset}}/{array}.npy", array=ARRAYS),
+        checksums=f"results/data/{{dataset}}/{CHECKSUMS_FILE}",
     log:
         "results/data/{dataset}/error.log",
     localrule: True
