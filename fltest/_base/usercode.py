@@ -1,7 +1,5 @@
-"""A user's `file.py:name` or `package.module:name`: found and hashed without running it, or loaded."""
+"""A user's `file.py:name` or `package.module:name`: found without running it, or loaded."""
 
-import ast
-import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
@@ -25,7 +23,7 @@ def locate(reference: str, base_dir: str) -> Path:
     """The file that a reference names."""
     place = reference.rpartition(":")[0]
     if not place.endswith(".py"):
-        file = _find_module(place, Path(base_dir), installed=True)
+        file = find_module(place, Path(base_dir), installed=True)
         if file is None:
             raise FLTestError(f"no module '{place}' is installed or lies beside the config")
         return file
@@ -35,7 +33,7 @@ def locate(reference: str, base_dir: str) -> Path:
     return file
 
 
-def _find_module(dotted: str, folder: Path, *, installed: bool) -> Path | None:
+def find_module(dotted: str, folder: Path, *, installed: bool) -> Path | None:
     """Walks the packages by hand, because `find_spec` would run their `__init__`."""
     top, *rest = dotted.split(".")
     found = importlib.machinery.PathFinder.find_spec(top, [str(folder)])
@@ -45,35 +43,6 @@ def _find_module(dotted: str, folder: Path, *, installed: bool) -> Path | None:
         places = list(found.submodule_search_locations or []) if found else []
         found = importlib.machinery.PathFinder.find_spec(part, places)
     return Path(found.origin) if found and found.origin and found.origin.endswith(".py") else None
-
-
-def _parse(file: Path) -> ast.Module:
-    try:
-        return ast.parse(file.read_bytes(), str(file))
-    except SyntaxError as error:
-        raise FLTestError(f"{file.name}, line {error.lineno}: {error.msg}") from None
-
-
-def _imported_files(file: Path, folder: Path) -> list[Path]:
-    found = []
-    for node in ast.walk(_parse(file)):
-        if isinstance(node, ast.Import):
-            found += [_find_module(alias.name, folder, installed=False) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            start = file.parents[node.level - 1] if node.level else folder
-            names = [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
-            found += [_find_module(name, start, installed=False) for name in [node.module or "", *names]]
-    return [path for path in found if path]
-
-
-def source_digest(reference: str, base_dir: str) -> str:
-    """Covers the file and every file beside it that it imports, directly or not."""
-    first = locate(reference, base_dir)
-    folder = first.parent if ".py:" in reference else Path(base_dir)
-    files = [first]
-    for file in files:
-        files += [path for path in dict.fromkeys(_imported_files(file, folder)) if path not in files]
-    return stable_hash([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
 
 
 def load(reference: str, base_dir: str) -> Any:

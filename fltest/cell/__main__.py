@@ -5,8 +5,9 @@ import json
 import sys
 from pathlib import Path
 
-from fltest.cell.environment import describe_environment
+from fltest.cell.environment import SHARED, describe_environment
 from fltest.cell.run import run_cell
+from fltest.config.backends import backends
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m fltest.cell")
@@ -15,6 +16,6 @@ if __name__ == "__main__":
     parser.add_argument("--lifeline", action="store_true", help="stop when standard input closes")
     arguments = parser.parse_args()
     if arguments.probe:
-        print(json.dumps(describe_environment()))
+        print(json.dumps(describe_environment([SHARED, *backends()])))
     else:
         sys.exit(run_cell(arguments.folder, sys.stdin if arguments.lifeline else None))

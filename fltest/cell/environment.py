@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import hashlib
+import importlib.util
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import TypedDict
 
 from fltest._base import usercode
-from fltest.config.backends import backends, entry_points
+from fltest.config.backends import backends, distributions, entry_points
 from fltest.config.spec import RunSpec, engine_of
 
+SHARED = "shared"
 PACKAGE = Path(__file__).parents[1]
 # Source that every cell runs. Reading configs, checking and reporting are not here, so editing them trains nothing.
 SHARED_SOURCES = (
@@ -27,44 +30,59 @@ class Environment(TypedDict):
     sources: dict[str, str]
 
 
-def source_digest(*patterns: str, folder: Path = PACKAGE) -> str:
-    """Of the files that match in a folder, by default FLTest's own."""
+def _digest(files: Iterable[Path]) -> str:
     hasher = hashlib.sha256()
-    for file in sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file()):
+    for file in files:
         hasher.update(file.read_bytes())
     return hasher.hexdigest()[:16]
 
 
-def _backend_digest(name: str) -> str:
-    """Of the package that holds its descriptor and of the one that holds its adapter, or of a lone module."""
-    digests = []
-    for reference in (entry_points()[name].value, backends()[name].run):
-        file = usercode.locate(reference, "")
-        is_in_package = file.with_name("__init__.py").exists()
-        digests.append(source_digest("**/*.py" if is_in_package else file.name, folder=file.parent))
-    return "".join(digests)
+def _matching(folder: Path, *patterns: str) -> list[Path]:
+    return sorted(file for pattern in patterns for file in folder.glob(pattern) if not file.name.startswith("."))
+
+
+def source_digest(*patterns: str) -> str:
+    """Of FLTest's own files that match."""
+    return _digest(_matching(PACKAGE, *patterns))
+
+
+def _files_around(file: Path) -> list[Path]:
+    """The package that holds a module, or the module if it stands alone."""
+    return _matching(file.parent, "**/*.py") if file.with_name("__init__.py").exists() else [file]
+
+
+def source_files(part: str) -> list[Path]:
+    """Those that every cell runs, or a backend's: its descriptor, its adapter, and the framework under test.
+
+    The framework's version is not enough, since a maintainer who fixes a bug changes none.
+    """
+    if part == SHARED:
+        return _matching(PACKAGE, *SHARED_SOURCES)
+    backend = backends()[part]
+    modules = [usercode.locate(reference, "") for reference in (entry_points()[part].value, backend.run)]
+    if backend.framework and (found := importlib.util.find_spec(backend.framework.replace("-", "_"))) and found.origin:
+        modules.append(Path(found.origin))
+    return list(dict.fromkeys(file for module in modules for file in _files_around(module)))
+
+
+def parts_used(framework: str) -> list[str]:
+    """A user's backend may use any other."""
+    return [SHARED, *([framework] if framework in backends() else backends())]
 
 
 @functools.cache
 def installed_versions() -> dict[str, str]:
     """Of every distribution that a cell may use."""
-    engines = [engine for backend in backends().values() for engine in backend.engines.values()]
     versions = {}
-    for name in dict.fromkeys(["torch", "numpy", "torchvision", *(name for one in engines for name in one.packages)]):
+    for name in distributions():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
 
 
-def describe_environment() -> Environment:
-    """This interpreter's."""
-    sources = {"shared": source_digest(*SHARED_SOURCES), **{name: _backend_digest(name) for name in backends()}}
-    return {"versions": installed_versions(), "sources": sources}
-
-
-def sources_used(spec: RunSpec, sources: dict[str, str]) -> list[str]:
-    """A backend that the environment does not list, such as a user's file, may use any."""
-    return [sources["shared"], sources[spec.framework]] if spec.framework in sources else list(sources.values())
+def describe_environment(parts: Iterable[str]) -> Environment:
+    """This interpreter's, with the digests of these parts."""
+    return {"versions": installed_versions(), "sources": {part: _digest(source_files(part)) for part in parts}}
 
 
 def distributions_used(spec: RunSpec) -> list[str]:

@@ -14,6 +14,7 @@ from fltest._base import usercode
 from fltest._base.errors import INTERRUPTED, plain_message
 from fltest._base.files import write_atomically
 from fltest.audit.attendance import missing_round
+from fltest.cell.edits import edited_file
 from fltest.cell.environment import installed_versions, versions_used
 from fltest.cell.sandbox import enter_sandbox, make_scratch
 from fltest.cell.supervisor import Interrupted, supervise
@@ -76,6 +77,8 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     (scratch / KEPT_FOLDER).mkdir()
     spec, status = job.spec, CellStatus(scratch)
     error = supervise(lambda: _work(scratch, status, spec.device), status, spec.timeout, lifeline)
+    if edited := edited_file(job):
+        error = f"{edited} was edited while the grid was running; run it again"
     went_on = round_folder(scratch / TRACE_FOLDER, spec.num_rounds + 1).exists()
     if job.keep_trace and (scratch / TRACE_FOLDER).exists():
         shutil.move(scratch / TRACE_FOLDER, scratch / KEPT_FOLDER / TRACE_FOLDER)
@@ -103,6 +106,7 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
         final=history.get(spec.num_rounds, {}),
         history=history,
         audit=audit,
+        imported=status.imported(),
     )
 
 

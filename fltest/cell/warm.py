@@ -6,8 +6,10 @@ import importlib
 import os
 
 from fltest.attacks import ATTACKS
-from fltest.cell.environment import installed_versions
+from fltest.cell.edits import files_of_part
+from fltest.cell.environment import SHARED, installed_versions
 from fltest.cell.sandbox import PRELOAD
+from fltest.config.backends import backends
 from fltest.config.job import Job
 from fltest.defenses import DEFENSES
 from fltest.records.cells import CellRecord
@@ -24,5 +26,7 @@ for record in (Job, CellRecord, Audit, Finding, Header, ReplyEntry):
 for params in {**STRATEGIES, **ATTACKS, **DEFENSES}.values():
     params.model_rebuild()
 installed_versions()  # which also loads the backends' descriptors
+for part in (SHARED, *backends()):
+    files_of_part(part)
 gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
 gc.enable()

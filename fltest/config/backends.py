@@ -73,3 +73,14 @@ def _unregistered(reference: str) -> Backend:
 def has_engines(name: str) -> bool:
     """Whether the `engine` knob chooses anything for this backend."""
     return len(backend_named(name).engines) > 1
+
+
+def distributions() -> list[str]:
+    """Every distribution that a cell may use: the task's, and each backend's."""
+    engines = [engine for backend in backends().values() for engine in backend.engines.values()]
+    return list(dict.fromkeys(["torch", "numpy", "torchvision", *(name for one in engines for name in one.packages)]))
+
+
+def known_packages() -> list[str]:
+    """The packages whose imports need no following: FLTest, and those that may enter any fingerprint."""
+    return ["fltest", *distributions()]

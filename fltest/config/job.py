@@ -13,6 +13,8 @@ class Job(Record):
     audit: bool
     repeat: bool = False
     keep_trace: bool = False
+    fingerprinted_at: int | None = None  # in nanoseconds since the epoch
+    user_files: list[str] = []  # that entered the fingerprint
 
     @property
     def records_arrays(self) -> bool:

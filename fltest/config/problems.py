@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from fltest._base import usercode
 from fltest._base.errors import FLTestError
 from fltest._base.model import OneOf, UnknownKey
-from fltest.config.backends import aliases, backends
+from fltest._base.sources import sources_of
+from fltest.config.backends import aliases, backends, known_packages
 from fltest.config.knobs import FUZZABLE_KNOBS, KNOBS, written
 from fltest.config.sampling import Space
 from fltest.config.schema import Config
@@ -107,7 +108,7 @@ def _broken_code(config: Config) -> Iterator[str]:
     for key, name in dict.fromkeys(named):
         if usercode.is_reference(name):
             try:
-                usercode.source_digest(name, config._base_dir)
+                sources_of(name, config._base_dir, known_packages())
             except FLTestError as error:
                 yield f"{key}: {error}"
 

@@ -11,6 +11,7 @@ from typing import Any
 from fltest._base import usercode
 from fltest.config.job import Job
 from fltest.config.spec import code_references
+from fltest.federation.imports import ImportWatcher
 from fltest.federation.status import CellStatus
 from fltest.records.cells import KEPT_FOLDER, SPEC_FILE, TRACE_FOLDER
 from fltest.tasks.classification import ClassificationTask
@@ -24,6 +25,7 @@ class CellContext:
         self.job = Job.model_validate_json((scratch / SPEC_FILE).read_bytes())
         self.status = CellStatus(scratch)
         self.trace_folder = scratch / TRACE_FOLDER
+        self._imports = ImportWatcher(self.job, scratch)
         self.lock = threading.RLock()  # a process has one model, and some servers call from several threads
 
     @cached_property
@@ -38,9 +40,11 @@ class CellContext:
 
     @contextmanager
     def recording_errors(self, where: str = "") -> Iterator[None]:
-        """Frameworks log an exception and carry on, so it is passed to the cell outside them."""
+        """Goes around a user's code. Frameworks log an exception and carry on, so it is passed on outside them."""
         try:
             yield
+            for name, digest in self._imports.new_files():
+                self.status.add_imported(name, digest)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             spec = self.job.spec

@@ -66,6 +66,14 @@ class CellStatus:
         """Each of them once."""
         return sorted(file.read_text("utf-8") for file in self._folder.glob("warnings/[!.]*"))
 
+    def add_imported(self, name: str, digest: str) -> None:
+        """Note a file that ran."""
+        write_atomically(self._folder / "imported" / stable_hash(name), json.dumps([name, digest]))
+
+    def imported(self) -> dict[str, str]:
+        """The digest of each."""
+        return dict(sorted(json.loads(file.read_bytes()) for file in self._folder.glob("imported/[!.]*")))
+
     def add_error(self, message: str) -> None:
         """The first error is the cause, and stays. A link is made whole or not at all."""
         draft = self._folder / f"{uuid.uuid4().hex}.error"

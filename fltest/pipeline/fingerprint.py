@@ -1,5 +1,6 @@
 """What, beside its spec, can change a cell's result."""
 
+import functools
 import hashlib
 import json
 import os
@@ -7,20 +8,23 @@ import re
 import shlex
 import subprocess
 import sys
+import time
+from importlib import metadata
 from pathlib import Path
 
-from fltest._base import usercode
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import stable_hash
+from fltest._base.sources import file_digest, own_package, sources_of
 from fltest.cell.environment import (
+    SHARED,
     Environment,
     describe_environment,
     distributions_used,
+    parts_used,
     source_digest,
-    sources_used,
     versions_used,
 )
-from fltest.config.backends import backends
+from fltest.config.backends import backends, known_packages
 from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS
 from fltest.config.spec import RunSpec, code_references, engine_of
 
@@ -61,22 +65,33 @@ class Fingerprints:
     """Each interpreter, dataset and user file is looked at once."""
 
     def __init__(self) -> None:
-        self._environments: dict[str | None, Environment] = {}
+        self.taken_at = time.time_ns()  # a file changed later is not the one that was looked at
+        self._probed: dict[str, Environment] = {}
+        self._sources: dict[str, str] = {}
         self._data_keys: dict[tuple[str, str], str] = {}
-        self._code: dict[str, str] = {}
+        self._code: dict[str, tuple[list[str], str]] = {}
 
     def of(self, spec: RunSpec, *, audit: bool) -> str:
         """The second half of the cell's folder name."""
         environment = self._environment(spec)
-        sources = sources_used(spec, environment["sources"])
-        references = code_references(spec)
-        for name in references:
-            if name not in self._code:
-                self._code[name] = usercode.source_digest(name, spec.base_dir)
-        code = [self._code[name] for name in references]
-        return stable_hash([sources, versions_used(spec, environment["versions"]), self.data_key(spec), code, audit])[
-            :12
-        ]
+        sources = environment["sources"]
+        used = [sources[SHARED], sources[spec.framework]] if spec.framework in sources else sources
+        code = [self._user_code(name, spec.base_dir)[1] for name in code_references(spec)]
+        return stable_hash([used, versions_used(spec, environment["versions"]), self.data_key(spec), code, audit])[:12]
+
+    def user_files(self, spec: RunSpec) -> list[str]:
+        """The user's files that entered it."""
+        return [file for name in code_references(spec) for file in self._user_code(name, spec.base_dir)[0]]
+
+    def _user_code(self, reference: str, base_dir: str) -> tuple[list[str], str]:
+        if reference not in self._code:
+            files, packages = sources_of(reference, base_dir, known_packages())
+            if own_package(reference) == "fltest":  # a planted fault
+                files = sorted(files[0].parent.glob("*.py"))
+            owners = [name for package in sorted(packages) for name in _distributions_by_package().get(package, [])]
+            digest = stable_hash([list(map(file_digest, files)), [metadata.version(name) for name in owners]])
+            self._code[reference] = list(map(str, files)), digest
+        return self._code[reference]
 
     def data_key(self, spec: RunSpec) -> str:
         """The key of the spec's dataset."""
@@ -98,9 +113,17 @@ class Fingerprints:
         return f"runs: {spec.framework} needs {name}, which is not installed: {command}"
 
     def _environment(self, spec: RunSpec) -> Environment:
-        if spec.python not in self._environments:
-            self._environments[spec.python] = _probe(spec) if spec.python else describe_environment()
-        return self._environments[spec.python]
+        if spec.python:
+            if spec.python not in self._probed:
+                self._probed[spec.python] = _probe(spec)
+            return self._probed[spec.python]
+        parts = parts_used(spec.framework)
+        own = describe_environment([part for part in parts if part not in self._sources])
+        self._sources |= own["sources"]
+        return {"versions": own["versions"], "sources": {part: self._sources[part] for part in parts}}
+
+
+_distributions_by_package = functools.cache(metadata.packages_distributions)
 
 
 def _probe(spec: RunSpec) -> Environment:

@@ -9,6 +9,7 @@ from pathlib import Path
 from fltest._base.errors import ConfigError, FLTestError
 from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
+from fltest._base.sources import file_digest
 from fltest.cell.environment import source_digest
 from fltest.config.expansion import specs_in
 from fltest.config.job import Job
@@ -33,6 +34,8 @@ class Cell:
     name: str  # the run_id and the fingerprint
     data_key: str
     audit: bool
+    fingerprinted_at: int
+    user_files: list[str]
     keep_trace: bool = False
     repeat: bool = False
 
@@ -65,16 +68,22 @@ class Cell:
             audit=self.audit,
             repeat=self.repeat,
             keep_trace=self.keep_trace,
+            fingerprinted_at=self.fingerprinted_at,
+            user_files=self.user_files,
         )
         write_atomically(Path(self.folder, SPEC_FILE), job.model_dump_json(indent=1))
 
     def stored(self, file: str = METRICS_FILE) -> CellRecord | None:
-        """None for a file that is absent, damaged, not this cell's, or without the trace that is asked for."""
+        """None for a file that is absent, damaged, another cell's or other code's, or lacks a wanted trace."""
         try:
             record = read_cell(f"{self.folder}/{file}")
         except (OSError, FLTestError):
             return None
         if self.keep_trace and file == METRICS_FILE and not Path(self.folder, TRACE_FOLDER).exists():
+            return None
+        if file == METRICS_FILE and any(
+            file_digest(Path(self.spec.base_dir, name)) != digest for name, digest in record.imported.items()
+        ):
             return None
         is_whole = (record.status == "success") == (file == METRICS_FILE) and (record.audit is not None) == self.audit
         return record if is_whole and record.run_id == self.spec.run_id and is_intact(f"{self.folder}/{file}") else None
@@ -114,7 +123,9 @@ class Plan:
         for spec in specs:
             if spec.run_id not in cells:
                 name = f"{spec.run_id}-{prints.of(spec, audit=audit)}"
-                cells[spec.run_id] = Cell(spec, name, prints.data_key(spec), audit, self._keep_trace)
+                cells[spec.run_id] = Cell(
+                    spec, name, prints.data_key(spec), audit, prints.taken_at, prints.user_files(spec), self._keep_trace
+                )
         return list(cells.values())
 
     @cached_property

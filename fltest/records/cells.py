@@ -36,6 +36,7 @@ class CellRecord(Record):
     final: Metrics
     history: dict[int, Metrics]
     audit: Audit | None = None
+    imported: dict[str, str] = {}  # digests of the user's files that ran, and that no import statement names
     checksum: str | None = None
 
     @model_validator(mode="after")

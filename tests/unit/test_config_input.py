@@ -177,9 +177,9 @@ def test_a_missing_file_is_named(capsys):
 
 
 def test_a_missing_framework_is_refused_with_its_install_command(tmp_path, capsys, monkeypatch):
-    environment = fingerprint.describe_environment()
+    environment = fingerprint.describe_environment(["shared", "flwr", "nvflare"])
     without = {**environment, "versions": {k: v for k, v in environment["versions"].items() if k != "flwr"}}
-    monkeypatch.setattr(fingerprint, "describe_environment", lambda: without)
+    monkeypatch.setattr(fingerprint, "describe_environment", lambda parts: without)
     (tmp_path / "a.yaml").write_text(CLEAN)
     assert main(["diff", "a.yaml"]) == 2
     assert "python -m pip install 'flwr[simulation]'" in capsys.readouterr().err

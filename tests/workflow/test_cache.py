@@ -223,6 +223,54 @@ def test_an_edit_of_a_users_file_or_of_the_data_changes_the_cells_that_use_it(tm
         assert changed(before, names()) == [place == other for other in range(3)]
 
 
+def test_an_edit_of_a_frameworks_source_changes_its_cells_only(tmp_path):
+    write_config(tmp_path, runs=[*RUNS, "nvflare"])
+    (tmp_path / "site" / "flwr" / "server").mkdir(parents=True)
+    (tmp_path / "site" / "flwr" / "__init__.py").touch()
+    before = folders(tmp_path, PYTHONPATH="site")
+    (tmp_path / "site" / "flwr" / "server" / "fedavg.py").write_text("fixed = True")
+    assert changed(before, folders(tmp_path, PYTHONPATH="site")) == [False, True, False]
+
+
+def test_an_edit_anywhere_in_what_a_users_code_imports_changes_its_cells(tmp_path, monkeypatch):
+    files = {
+        "elsewhere/mine/__init__.py": "from . import settings",
+        "elsewhere/mine/settings.py": "",
+        "elsewhere/mine/nets/model.py": "from mine.layers import dense\nimport helper.deep",
+        "elsewhere/mine/layers.py": "",
+        "elsewhere/helper/__init__.py": "",
+        "elsewhere/helper/deep.py": "",
+        "config/lone.py": "import mine.nets.model",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere")  # as an editable install does
+
+    def names():
+        runs = [{"model_name": name} for name in ("mine.nets.model:build", "lone.py:build", "MLP")]
+        return [cell.name for cell in Plan(config_of(tmp_path / "config", **TINY, runs=runs), "run").grid]
+
+    for name, text in files.items():
+        before = names()
+        (tmp_path / name).write_text(text + "\n# edited")
+        assert changed(before, names()) == [name.startswith("elsewhere"), True, False], name
+
+
+def test_a_file_that_is_loaded_by_name_or_edited_during_the_run_never_answers_from_the_cache(tmp_path):
+    (tmp_path / "layers.py").write_bytes((FIXTURES / "models.py").read_bytes())
+    (tmp_path / "loader.py").write_text("import importlib\nbuild = importlib.import_module('layers').Plain\n")
+    (tmp_path / "restless.py").write_text("open(__file__, 'a').write('#')\nfrom models import Plain\n")
+    (tmp_path / "models.py").write_bytes((FIXTURES / "models.py").read_bytes())
+    config = write_config(tmp_path, model_name=["loader.py:build", "restless.py:Plain"])
+    done = command(tmp_path, "run", config)
+    assert (done.returncode, len(stamps(tmp_path))) == (1, 1)
+    assert "restless.py was edited while the grid was running" in done.stdout
+    assert "1 cached" in command(tmp_path, "plan", config).stdout
+    (tmp_path / "layers.py").write_text("# edited")
+    assert "0 cached" in command(tmp_path, "plan", config).stdout
+
+
 def test_another_interpreter_is_probed_and_runs_the_cell(tmp_path):
     (tmp_path / "site" / "flwr-0.5.dist-info").mkdir(parents=True)
     (tmp_path / "site" / "flwr-0.5.dist-info" / "METADATA").write_text("Name: flwr\nVersion: 0.5\n")
