@@ -6,13 +6,16 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fltest._base.errors import FLTestError
+from fltest.audit.outcomes import audit_outcomes
 from fltest.cell.environment import installed_versions
 from fltest.config.loading import config_from_data
 from fltest.pipeline.invoke import Options, train
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
+from fltest.records.cells import CellRecord
 from fltest.records.reports import RunResult
 from fltest.reporting.terminal import make_console, print_table, say
 from fltest.testing.differential import cross_framework
@@ -38,7 +41,29 @@ FAULTS = {
     "round_number_stuck": (2, "delivery", "wrong_round"),
     "learning_rate_doubled": (1, "delivery", "wrong_lr"),
     "nan_in_aggregate": (1, "health", "non_finite"),
+    "unweighted_beside_mask": (1, "aggregation", "unweighted"),
+    "unweighted_beside_nan": (1, "aggregation", "unweighted"),
+    "unweighted_in_float16": (1, "aggregation", "unweighted"),
+    "mask_made_nan": (1, "health", "infinity_lost"),
+    "nan_spread": (1, "health", "non_finite_spread"),
+    "float64_in_float32": (1, "aggregation", "float32_aggregate"),
+    "counts_by_position": (2, "aggregation", "counts_mispaired"),
+    "second_fault_later": (2, "aggregation", "client_dropped"),
 }
+_SUBJECTS = "fltest.frameworks.planted.subjects"
+_MASKED = {"model_name": f"{_SUBJECTS}:masked"}
+_ONE_NAN = {**_MASKED, "attacks": [{"name": f"{_SUBJECTS}:OneNaN", "target_clients": [1]}]}
+# What a fault needs in place of the experiment's own knobs.
+KNOBS_FOR: dict[str | None, dict[str, Any]] = {
+    "unweighted_beside_mask": _MASKED,
+    "unweighted_beside_nan": _ONE_NAN,
+    "unweighted_in_float16": {"model_name": f"{_SUBJECTS}:float16"},
+    "mask_made_nan": _MASKED,
+    "nan_spread": _ONE_NAN,
+    "float64_in_float32": {"model_name": f"{_SUBJECTS}:float64"},
+}
+# A fault that comes after another, which must not hide it.
+COMES_SECOND = {"second_fault_later"}
 PLANTED_IN = {"flwr": "fltest.frameworks.planted.flower", "nvflare": "fltest.frameworks.planted.nvflare"}
 EXPERIMENT = {
     "dataset": "fashion_mnist_mini",
@@ -53,6 +78,12 @@ EXPERIMENT = {
 }
 
 
+def found_for(fault: str | None, record: CellRecord) -> tuple[int, str, str] | None:
+    """The round, stage and cause of the first finding, or of the second for a fault that comes second."""
+    findings = (record.audit.findings if record.audit else [])[fault in COMES_SECOND :]
+    return (findings[0].round, findings[0].stage, findings[0].cause) if findings else None
+
+
 @dataclass(frozen=True)
 class Trial:
     """`fault` is None for the framework as it is, which must raise no alarm."""
@@ -64,27 +95,30 @@ class Trial:
 
     @property
     def found(self) -> tuple[int, str, str] | None:
-        """The round, stage and cause of the audit's first finding."""
-        finding = self.run.audit and self.run.audit.finding
-        return (finding.round, finding.stage, finding.cause) if finding else None
+        """The round, stage and cause of the audit's finding."""
+        return found_for(self.fault, self.run)
 
     @property
     def is_right(self) -> bool:
         """Whether the audit said exactly what it must."""
         if self.fault is None:
-            return self.run.status == "success" and not self.found and not self.parity_fails
+            return audit_outcomes([self.run], str)[0].status == "PASS" and not self.parity_fails
         return self.found == FAULTS[self.fault]
 
 
 def run_trials(cases: Sequence[tuple[str, str | None]], options: Options, *, verbose: bool = False) -> list[Trial]:
     """Trains in the working folder."""
-    backends = [f"{PLANTED_IN[framework]}:{fault}" if fault else framework for framework, fault in cases]
-    plan = Plan(config_from_data({**EXPERIMENT, "runs": ["reference", *backends]}, Path("selftest")), "run")
+    runs = []
+    for framework, fault in cases:
+        backend = f"{PLANTED_IN[framework]}:{fault}" if fault else framework
+        runs += [{"framework": name, **KNOBS_FOR.get(fault, {})} for name in ("reference", backend)]
+    plan = Plan(config_from_data({**EXPERIMENT, "runs": runs}, Path("selftest")), "run")
     train(plan, plan.grid, options, verbose=verbose)
-    reference, *runs = map(Judge(plan).result, plan.grid)
+    by_id = {result.run_id: result for result in map(Judge(plan).result, plan.grid)}
+    results = [by_id[spec.run_id] for spec in plan.specs]
     return [
         Trial(framework, fault, run, cross_framework([reference, run])[0].status == "FAIL")
-        for (framework, fault), run in zip(cases, runs, strict=True)
+        for (framework, fault), reference, run in zip(cases, results[::2], results[1::2], strict=True)
     ]
 
 

@@ -5,7 +5,7 @@ from helpers import specs_of
 from safetensors.numpy import load_file
 
 from fltest.audit.outcomes import describe
-from fltest.commands.selftest import FAULTS, PLANTED_IN
+from fltest.commands.selftest import FAULTS, KNOBS_FOR, PLANTED_IN, found_for
 from fltest.frameworks.planted import faults
 
 
@@ -22,7 +22,15 @@ def test_the_selftest_plants_every_fault():
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found_and_named(cell, framework, fault):
     model = "LeNetBN" if "buffer" in fault or "swapped" in fault else "MLP"
-    assert found(cell(f"{PLANTED_IN[framework]}:{fault}", model_name=model, num_rounds=3)) == FAULTS[fault]
+    keys = {"model_name": model, "num_rounds": 3, **KNOBS_FOR.get(fault, {})}
+    assert found_for(fault, cell(f"{PLANTED_IN[framework]}:{fault}", **keys)) == FAULTS[fault]
+
+
+@pytest.mark.parametrize("framework", PLANTED_IN)
+@pytest.mark.parametrize("fault", ["nan_spread", "unweighted_in_float16", "float64_in_float32"])
+def test_what_a_fault_needs_raises_no_alarm_without_it(cell, framework, fault):
+    record = cell(framework, **KNOBS_FOR[fault])
+    assert (record.error, found(record), record.audit.inconclusive) == (None, None, {})
 
 
 @pytest.mark.parametrize("seed", range(18))

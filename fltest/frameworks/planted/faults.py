@@ -51,6 +51,7 @@ class Fault:
     task: Callable[[Task, Memory], Task] = _same
     replies: Callable[[Replies, Memory], Replies] = _same
     aggregate: Callable[[Weights, Memory], Weights] = _same
+    needs_shuffling: bool = False  # it shows only in the order that a user's implementation gets
 
 
 def _float16(weights: Weights) -> Weights:
@@ -59,6 +60,14 @@ def _float16(weights: Weights) -> Weights:
 
 def _mispaired(replies: Replies, memory: Memory) -> Replies:
     return [(weights, replies[place - 1][1]) for place, (weights, _) in enumerate(replies)]
+
+
+def _unweighted(replies: Replies, memory: Memory) -> Replies:
+    return [(weights, 1) for weights, _ in replies]
+
+
+def _first_rounds_counts(replies: Replies, memory: Memory) -> Replies:
+    return [(weights, count) for (weights, _), (_, count) in zip(replies, memory.replies[0], strict=True)]
 
 
 def _kept_from_before(chosen: Callable[[list[str]], list[str]]) -> Fault:
@@ -82,7 +91,7 @@ def _with_nan(new: Weights, memory: Memory) -> Weights:
 
 
 FAULTS = {
-    "unweighted_mean": Fault(replies=lambda replies, _: [(weights, 1) for weights, _ in replies]),
+    "unweighted_mean": Fault(replies=_unweighted),
     "weighted_by_steps": Fault(
         replies=lambda replies, memory: [(w, math.ceil(count / memory.batch_size)) for w, count in replies]
     ),
@@ -103,6 +112,18 @@ FAULTS = {
     "round_number_stuck": Fault(task=lambda task, _: replace(task, round=1)),
     "learning_rate_doubled": Fault(task=lambda task, _: replace(task, lr=2 * task.lr)),
     "nan_in_aggregate": Fault(aggregate=_with_nan),
+    "unweighted_beside_mask": Fault(replies=_unweighted),
+    "unweighted_beside_nan": Fault(replies=_unweighted),
+    "unweighted_in_float16": Fault(replies=_unweighted),
+    "mask_made_nan": Fault(
+        aggregate=lambda new, memory: map_floats(new, lambda name, array: array + 0 * memory.model[name])
+    ),
+    "nan_spread": Fault(aggregate=lambda new, _: new | {"spare": new["spare"] + 0 * new["spare"].sum()}),
+    "float64_in_float32": Fault(aggregate=lambda new, _: map_floats(new, lambda name, array: array.astype(np.float32))),
+    "counts_by_position": Fault(replies=_first_rounds_counts, needs_shuffling=True),
+    "second_fault_later": Fault(
+        replies=lambda replies, memory: replies[:-1] if memory.replies[1:] else _unweighted(replies, memory)
+    ),
 }
 
 
@@ -136,6 +157,7 @@ def as_backend(name: str, plant_and_run: Callable[[Planted, Federation], None]) 
     def run(federation: Federation) -> None:
         if federation.spec.engine != "inprocess":
             raise FLTestError("a planted fault needs `engine: inprocess`: patches do not reach a simulator's clients")
+        federation._shuffles_replies = FAULTS[name].needs_shuffling
         plant_and_run(Planted(FAULTS[name], federation), federation)
 
     return run
