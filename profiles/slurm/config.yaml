@@ -3,5 +3,4 @@ executor: slurm
 jobs: 200
 latency-wait: 30
 slurm-status-command: squeue # works without slurmdbd
-slurm-no-account: true
 slurm-init-seconds-before-status-checks: 5
