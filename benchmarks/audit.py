@@ -1,6 +1,6 @@
 """The audit's two promises: it names every planted fault, and raises no alarm on correct cells.
 
-Usage: python benchmarks/audit.py [CELLS]. With the default of 200 it takes about eight minutes.
+Usage: python benchmarks/audit.py [CELLS]. The default is 1,000.
 """
 
 import contextlib
@@ -20,6 +20,8 @@ from fltest.pipeline.invoke import Options
 from fltest.strategies import STRATEGIES
 
 SHARED = {"dataset": "fashion_mnist_mini", "dataset_partitions": 120, "max_test_data_size": 64, "engine": "inprocess"}
+ODD_MODELS = Path(__file__).parents[1] / "tests" / "fixtures" / "models.py"
+ODD = ["float16", "bfloat16", "float64", "lazy", "odd_tensors", "ExtraState", "Remembering"]
 NOISY = [
     {"name": "fixed_clipping", "params": {"clip_norm": 0.05, "noise_multiplier": 0.3}},
     {"name": "adaptive_clipping", "params": {"clip_norm": 0.05, "noise_multiplier": 0.3, "count_stddev": 0.5}},
@@ -36,6 +38,14 @@ def correct_strategies(framework: str, model: str) -> list[Any]:
     return [*plain, NOISY[0]] + (["krum", "bulyan"] if framework == "flwr_legacy" else [])
 
 
+def correct_odd_strategies(framework: str, model: str, possible: list[Any]) -> list[Any]:
+    """The same for a model with a mask, or with integer buffers."""
+    if model.endswith(("odd_tensors", "lazy")) and framework != "reference":
+        means = ["fedavg", "fedprox"] if framework != "flwr_legacy" else []
+        return [strategy for strategy in possible if strategy in [*means, "median", "trimmed_mean"]]
+    return possible
+
+
 def correct_run(seed: int, most_fits: int = 300) -> dict[str, Any]:
     """One seeded cell. `most_fits` caps clients × rounds."""
     draw = random.Random(seed)
@@ -47,6 +57,10 @@ def correct_run(seed: int, most_fits: int = 300) -> dict[str, Any]:
     fewest = {"trimmed_mean": 3, "krum": 4, "multi_krum": 4, "bulyan": 7}
     possible = [strategy for strategy in strategies if clients >= fewest.get(str(strategy), 1)]
     optimizer = draw.choice(["SGD", "Adam"])
+    if model == "MLP" and draw.random() < 0.6:
+        model = f"{ODD_MODELS}:{draw.choice(ODD)}"
+        possible = correct_odd_strategies(framework, model, possible)
+        optimizer = "SGD" if "float16" in model else optimizer  # Adam's 1e-8 is 0 in float16
     return {
         "framework": framework,
         "name": framework,
@@ -80,15 +94,15 @@ def correct_cells(count: int) -> bool:
     for run in [run for run in runs if run["reply_order"] == "arrival" and run["num_clients"] == 3][:4]:
         run["engine"] = "simulator"
     result = fltest.run(write_config(Path(), "correct", **SHARED, runs=runs), command="run")
-    for outcome in result.failures:
-        print(outcome.name, outcome.detail, sep="\n")
+    doubts = [outcome for outcome in result.outcomes if outcome.status == "INCONCLUSIVE"]
+    for outcome in (*result.failures, *doubts):
+        print(outcome.status, outcome.name, outcome.detail, sep="\n")
     ratios = [ratio for run in result.runs for ratio in run.audit.error_over_bound.values()]
     noiseless = [
         ratio for run in result.runs if "noise" not in str(run.params) for ratio in run.audit.error_over_bound.values()
     ]
-    diverged = sum(bool(run.audit.warnings) for run in result.runs)
     print(f"\n{len(result.failures)} alarms in {len(result.runs)} correct cells and {len(ratios)} checked rounds")
-    print(f"largest error ÷ bound {max(ratios):.2f}, without noise {max(noiseless):.2f}; {diverged} diverged")
+    print(f"largest error ÷ bound {max(ratios):.2f}, without noise {max(noiseless):.2f}; {len(doubts)} inconclusive")
     for knob in (
         "framework",
         "model_name",
@@ -98,11 +112,11 @@ def correct_cells(count: int) -> bool:
         "data_distribution",
         "reply_order",
     ):
-        print(knob, dict(sorted(Counter(run[knob] for run in runs).items())))
+        print(knob, dict(sorted(Counter(Path(str(run[knob])).name for run in runs).items())))
     return result.passed
 
 
 if __name__ == "__main__":
     print(machine())
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        sys.exit(0 if all([planted_faults(), correct_cells(int(sys.argv[1]) if sys.argv[1:] else 200)]) else 1)
+        sys.exit(0 if all([planted_faults(), correct_cells(int(sys.argv[1]) if sys.argv[1:] else 1000)]) else 1)
