@@ -11,6 +11,7 @@ from fltest.audit.mismatch import Mismatch
 from fltest.audit.weighting import explain_shares
 from fltest.records.findings import Finding
 from fltest.strategies import Strategy
+from fltest.strategies._definition import Mistake
 
 
 class Explanation(NamedTuple):
@@ -26,7 +27,7 @@ def diagnose(strategy: Strategy, comparison: Comparison) -> Iterator[Finding]:
     """The first explanation that fits, then the same for whichever tensors it leaves, so that none hides another."""
     case = Mismatch(strategy, comparison)
     while case.names:
-        explainers = (_untouched, _swapped, _mistake, _buffers, _rounded, _clip_norm, _weights, _scaled)
+        explainers = (_untouched, _swapped, _mistake, _not_stepped, _buffers, _rounded, _clip_norm, _weights, _scaled)
         is_noisy = not set(case.names).isdisjoint(NOISE_GAPS)
         explanations = (
             _noise(case) if is_noisy else (one for explain in explainers for one in explain(case) if one.covers)
@@ -116,6 +117,12 @@ def _mistake(case: Mismatch) -> Iterator[Explanation]:
             case.matches(name, mistake.value[name], bound[name]) for name in parameters
         ):
             yield Explanation(mistake.cause, mistake.message, case.reproduced_by(mistake))
+
+
+def _not_stepped(case: Mismatch) -> Iterator[Explanation]:
+    if "averaged" in case.expected.facts:
+        names = case.reproduced_by(Mistake("", "", *case.expected.facts["averaged"]))
+        yield Explanation("not_stepped", f"averaged, and not stepped by the server optimizer: {_listed(names)}", names)
 
 
 def _buffers(case: Mismatch) -> Iterator[Explanation]:

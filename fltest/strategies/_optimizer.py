@@ -52,7 +52,7 @@ class ServerOptimizer(Strategy):
             value=mean | only(value, trainable),
             bound=slack | only(bound, trainable),
             state=(moments, errors),
-            facts={"moments": moments, "stepped": (value, bound)},
+            facts={"moments": moments, "stepped": (value, bound), "averaged": (mean, slack)},
         )
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:

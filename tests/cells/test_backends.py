@@ -24,6 +24,17 @@ FINDINGS = {
     "flower_bulyan_one_pass": "one_pass_selection",
     "flower_krum_cancellation": "wrong_selection",
     "flower_counters_in_distance": "counters_in_distance",
+    "flower_median_nan": "not_withstood",
+    "flower_krum_nan": "not_withstood",
+    "flower_krum_mask": "wrong_selection",
+    "flower_clipping_nan": "clipping_disabled",
+    "flower_mask_made_nan": "infinity_lost",
+    "flower_adam_float64": "the server turned fc1.weight from float32 into float64",
+    "flower_counters_as_floats": "the server turned bn1.num_batches_tracked from int64 into float64",
+    "nvflare_initial_ckpt": "NVFlare's FedOpt does not load `initial_ckpt`",
+    "nvflare_tied_weights": "not_stepped",
+    "nvflare_mask_made_nan": "infinity_lost",
+    "nvflare_bool_buffer": "NVFlare stopped: Exception in ScatterAndGather control_flow: RuntimeError: params diff",
     "nvflare_adam_bias_correction": "bias_correction",
 }
 
@@ -63,13 +74,16 @@ def test_parameters_that_a_frameworks_class_lacks_make_the_run_supplied(cell, fr
 @pytest.mark.parametrize("name", FINDINGS)
 def test_each_finding_is_reported_and_confirmed_by_the_framework_alone(cell, name):
     reference, *others = expand_run_specs(load_config(EXAMPLES / "findings" / f"{name}.yaml"))
-    assert_passes(cell.of_spec(reference))
+    right = cell.of_spec(reference)
+    assert_passes(right)
     for record in map(cell.of_spec, others):
-        assert (record.error or record.audit.finding.cause).startswith(FINDINGS[name])
+        warnings = [text for text in record.audit.warnings if text not in right.audit.warnings]
+        said = [record.error or "", *(finding.cause for finding in record.audit.findings[:1]), *warnings]
+        assert any(text.startswith(FINDINGS[name]) for text in said)
     confirmations = runpy.run_path(EXAMPLES / "findings" / "confirm.py")["FINDINGS"]
     assert list(confirmations) == list(FINDINGS)
     defined, found = confirmations[name]()
-    assert found != pytest.approx(defined, rel=0.05)
+    assert found != (defined if isinstance(defined, str) else pytest.approx(defined, rel=0.05))
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -78,16 +78,3 @@ def test_a_changed_setting_is_a_note_and_a_missing_algorithm_is_not(cell):
         (1, "wrong_proximal_mu"),
         (2, "wrong_proximal_mu"),
     ]
-
-
-@pytest.mark.parametrize(
-    ("framework", "keys", "warning"),
-    [
-        ("nvflare", {"strategy": "fedavgm"}, "does not load `initial_ckpt`"),
-        ("flwr", {"strategy": "fedadam"}, "from float32 into float64"),
-        ("flwr", {"model_name": "LeNetBN"}, "from int64 into float64"),
-    ],
-)
-def test_what_an_adapter_makes_up_for_is_a_warning(cell, framework, keys, warning):
-    assert [warning in text for text in cell(framework, **keys).audit.warnings] == [True]
-    assert cell(**keys).audit.warnings == []

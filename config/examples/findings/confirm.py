@@ -113,6 +113,98 @@ def flower_counters_in_distance():
     return 0.1, weight.item()
 
 
+def flower_median_nan():
+    (median,) = flower_round(flower.FedMedian(), [0.0], [[1.0], [1.0], [math.nan]])
+    return 1.0, median.item()
+
+
+def flower_krum_nan():
+    from flwr.server.strategy.aggregate import aggregate_krum
+
+    (chosen,) = aggregate_krum([([np.array([point])], 1) for point in (1.0, 1.0, 1.0, math.nan)], 1, to_keep=0)
+    return 1.0, chosen.item()
+
+
+def flower_krum_mask():
+    replies = [[point, -math.inf] for point in (50.0, 0.0, 1.0, 1.5, 3.0)]  # the first is the outlier
+    chosen, _ = flower_round(flower.Krum(num_malicious_nodes=1), [0.0, -math.inf], replies)
+    return 1.0, chosen.item()
+
+
+def flower_clipping_nan():
+    strategy = flower.DifferentialPrivacyServerSideFixedClipping(flower.FedAvg(), 0, 1.0, 2)
+    weight, _ = flower_round(strategy, [0.0, 0.0], [[1.0, 0.0], [1000.0, math.nan]])
+    return 0.5, weight.item()
+
+
+def flower_mask_made_nan():
+    (mask,) = flower_round(flower.FedAvgM(server_momentum=0.9), [-math.inf], [[-math.inf], [-math.inf]])
+    return -math.inf, mask.item()
+
+
+def flower_adam_float64():
+    (step,) = flower_round(flower.FedAdam(), [0.0], [[1.0], [1.0]])
+    return "float32", step.dtype.name
+
+
+def flower_counters_as_floats():
+    (counter,) = flower_round(flower.FedAvg(), [0], [[10], [10]])
+    return "int64", counter.dtype.name
+
+
+def fedopt_round(model, loaded, difference):
+    """One step of FedOpt with SGD at a rate of 2, after the persistor has `loaded` those weights."""
+    import torch
+    from nvflare.apis.dxo import DXO, DataKind
+    from nvflare.apis.fl_context import FLContext
+    from nvflare.app_common.abstract.model import ModelLearnableKey, make_model_learnable
+    from nvflare.app_common.app_constant import AppConstants
+    from nvflare.app_opt.pt.fedopt import PTFedOptModelShareableGenerator
+
+    server, context = (
+        PTFedOptModelShareableGenerator(optimizer_args={"path": "torch.optim.SGD"}, device="cpu"),
+        FLContext(),
+    )
+    server.model, server.optimizer = model, torch.optim.SGD(model.parameters(), lr=2.0)
+    loaded, difference = ({name: np.float32([value]) for name, value in one.items()} for one in (loaded, difference))
+    context.set_prop(AppConstants.GLOBAL_MODEL, make_model_learnable(loaded, {}), private=True, sticky=False)
+    result = server.shareable_to_learnable(DXO(DataKind.WEIGHT_DIFF, difference).to_shareable(), context)
+    return {name: array.item() for name, array in result[ModelLearnableKey.WEIGHTS].items()}
+
+
+def nvflare_initial_ckpt():
+    import torch
+
+    return 5.0 + 2, fedopt_round(torch.nn.ParameterDict({"x": torch.zeros(1)}), {"x": 5.0}, {"x": 1.0})["x"]
+
+
+def nvflare_tied_weights():
+    import torch
+
+    shared = torch.nn.Parameter(torch.zeros(1))
+    model = torch.nn.ParameterDict({"first": shared, "second": shared})
+    return 2.0, fedopt_round(model, dict.fromkeys(model, 0.0), dict.fromkeys(model, 1.0))["second"]
+
+
+def nvflare_mask_made_nan():
+    import torch
+    from nvflare.client.utils import numerical_params_diff
+
+    model = {"mask": torch.tensor([-math.inf])}
+    return -math.inf, (model["mask"] + numerical_params_diff(model, model)["mask"]).item()
+
+
+def nvflare_bool_buffer():
+    import torch
+    from nvflare.client.utils import numerical_params_diff
+
+    model = {"flags": torch.tensor([True])}
+    try:
+        return 0, numerical_params_diff(model, model)["flags"].item()
+    except RuntimeError:
+        return 0, "RuntimeError"
+
+
 def nvflare_adam_bias_correction():
     import torch
     from nvflare.app_opt.pt.fedopt import PTFedOptModelShareableGenerator
