@@ -35,7 +35,7 @@ def audit(arguments: Namespace) -> int:
             file.unlink(missing_ok=True)
     trace = Trace(folder)
     check_writable(Path(arguments.output))
-    runs = [audit_trace(trace, strategy.definition(), name, {"strategy": strategy.written()})]
+    runs = [audit_trace(trace, strategy.definition(str(Path.cwd())), name, {"strategy": strategy.written()})]
     outcomes = audit_outcomes(runs, lambda params: f"against {show(params['strategy'])}")
     report = Report(
         title=f"{name}: audit",

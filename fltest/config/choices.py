@@ -12,6 +12,7 @@ from fltest._base.model import CODE_REFERENCE, Model, Natural, OneOf
 from fltest.attacks import ATTACKS
 from fltest.defenses import DEFENSES
 from fltest.strategies import STRATEGIES, Strategy
+from fltest.strategies._formula import Formula
 
 
 def as_list(value: Any) -> Any:
@@ -87,10 +88,12 @@ class StrategyChoice(Choice):
     """An aggregation strategy."""
 
     catalog = STRATEGIES
-    name: Annotated[str, OneOf("strategy", STRATEGIES)]
+    name: Annotated[str, OneOf("strategy", STRATEGIES, or_path=CODE_REFERENCE)]
 
-    def definition(self) -> Strategy:
-        """The algorithm that the name stands for, with these parameters."""
+    def definition(self, base_dir: str = "") -> Strategy:
+        """The algorithm that the name stands for, with these parameters. A user's formula lies under `base_dir`."""
+        if self.name not in STRATEGIES:
+            return Formula(reference=self.name, base_dir=base_dir, arguments=self.params)
         return STRATEGIES[self.name](**self.params)
 
 

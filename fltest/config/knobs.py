@@ -69,7 +69,9 @@ class Knobs(Model):
     loss_fn: Annotated[
         str, OneOf("loss", ["CrossEntropyLoss"], {"cross_entropy": "CrossEntropyLoss"}), Knob("the only one")
     ] = "CrossEntropyLoss"
-    strategy: Annotated[StrategyChoice, Knob("a name or {name, params}", fuzz=True)] = StrategyChoice(name="fedavg")
+    strategy: Annotated[StrategyChoice, Knob("a name, {name, params} or my_formula.py:Mine", fuzz=True)] = (
+        StrategyChoice(name="fedavg")
+    )
     reply_order: Annotated[
         str,
         OneOf("reply order", ["client", "arrival"]),

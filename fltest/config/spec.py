@@ -54,7 +54,7 @@ def effective_settings(spec: RunSpec) -> dict[str, Any]:
 def code_references(spec: RunSpec) -> list[str]:
     """Every `file.py:name` or `module:name` that the cell loads."""
     names = [spec.framework, spec.model_name, spec.implementation or ""]
-    names += [entry.name for entry in (*spec.attacks, *spec.defenses)]
+    names += [entry.name for entry in (spec.strategy, *spec.attacks, *spec.defenses)]
     return [name for name in names if usercode.is_reference(name)]
 
 

@@ -58,7 +58,9 @@ class Federation:
     @functools.cached_property
     def _formula(self) -> FormulaAggregator:
         task = self._cell.task
-        return FormulaAggregator(self.spec.strategy.definition(), task.initial, task.layout, self.spec.seed)
+        return FormulaAggregator(
+            self.spec.strategy.definition(self.spec.base_dir), task.initial, task.layout, self.spec.seed
+        )
 
     @functools.cached_property
     def _closer(self) -> RoundCloser:

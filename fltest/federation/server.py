@@ -39,7 +39,7 @@ class RoundCloser:
     def __init__(self, cell: CellContext) -> None:
         self._cell = cell
         self._trace = trace = Trace(cell.trace_folder)
-        self._auditor = Auditor(cell.job.spec.strategy.definition(), trace.initial, trace.header)
+        self._auditor = Auditor(cell.job.spec.strategy.definition(cell.job.spec.base_dir), trace.initial, trace.header)
         self._model = trace.initial
         self._client_metrics: dict[str, float] = {}
 

@@ -91,7 +91,7 @@ class Case:
 
 
 def _rebased(key: str, value: Any, base_dir: str, folder: Path) -> Any:
-    if key in ("params", "testing", "strategy"):
+    if key in ("params", "testing"):
         return value
     if isinstance(value, list):
         return [_rebased(key, item, base_dir, folder) for item in value]
