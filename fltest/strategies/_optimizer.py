@@ -110,4 +110,6 @@ class AdaptiveOptimizer(ServerOptimizer):
         low, high = np.maximum(low - rounding, 0), np.where(squares[1] < precision.largest, high + rounding, np.inf)
         most, least = 1 / (np.sqrt(low) + self.tau), 1 / (np.sqrt(high) + self.tau)
         spread = self.eta * (m_error * most + m * (most - least))
+        # η·m may underflow before it is divided, which a small τ then magnifies. A quarter of `tiny` is one step.
+        spread = spread + precision.tiny / 4 * most
         return np.where(high < precision.largest, spread, np.inf), (m_error, low, high)

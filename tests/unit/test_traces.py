@@ -172,3 +172,15 @@ def test_a_wrong_call_is_refused_and_loses_nothing(call, message):
     with pytest.raises(FLTestError, match=message):
         call(Recorder("trace"))
     assert audit()[0] == 0
+
+
+@pytest.mark.parametrize(("eta", "status"), [(0.01, "PASS"), (0.012, "FAIL")])
+def test_a_float16_step_whose_product_underflows_is_no_alarm(eta, status):
+    rng, recorder = np.random.default_rng(0), Recorder("trace")
+    model = rng.normal(0, 1e-4, 20_000).astype(np.float16)
+    sent = (model + rng.normal(0, 1, model.shape) * np.logspace(-5, -2, model.size)).astype(np.float16)
+    delta = sent - model
+    recorder.initial([model])
+    recorder.reply(1, 0, [model], [sent], 1)
+    recorder.aggregate(1, [model + eta * (0.1 * delta) / (np.sqrt(0.01 * delta**2) + 1e-3)])
+    assert audit("--strategy", "fedadam")[1].status == status
