@@ -1,5 +1,6 @@
 """A round of a federation: what went out, what came back, and what came of it."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,6 +25,16 @@ class Layout:
     def floats(self) -> list[str]:
         """The names of the floating-point tensors."""
         return [name for name, dtype in self.dtypes.items() if "float" in dtype]
+
+
+def is_usual_buffer(name: str) -> bool:
+    """Whether this is what torch or Keras calls a statistic of BatchNorm."""
+    return re.search(r"(running_(mean|var)|moving_(mean|variance))(:0)?$", name) is not None
+
+
+def usual_layout(dtypes: Mapping[str, str]) -> Layout:
+    """Where nothing says which tensors are trainable: all floating-point ones but those statistics."""
+    return Layout(dtypes, [name for name in Layout(dtypes, ()).floats if not is_usual_buffer(name)])
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from collections import Counter
 
 from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
@@ -13,7 +12,7 @@ from fltest.federation.context import CellContext
 from fltest.records.cells import ARRAYS_FOLDER, KEPT_FOLDER
 from fltest.trace.format import TRACE_VERSION, Header, round_folder
 from fltest.trace.reader import Trace
-from fltest.trace.writer import write_aggregate, write_arrays, write_start
+from fltest.trace.writer import write_aggregate, write_failing_round, write_start
 
 
 def start_trace(cell: CellContext) -> None:
@@ -66,17 +65,4 @@ class RoundCloser:
         self._auditor.check(round)
         finding = self._auditor.audit.finding
         if finding and finding.round == round.number:
-            self._keep_arrays(round)
-
-    def _keep_arrays(self, round: Round) -> None:
-        folder = self._cell.scratch / KEPT_FOLDER / ARRAYS_FOLDER
-        models = {"previous": round.model, "new": round.result, "expected": self._auditor.expected}
-        for name, model in models.items():
-            if model is not None:
-                write_arrays(folder / f"{name}_global.safetensors", model)
-        calls: Counter[object] = Counter()
-        for delivery, reply in zip(round.deliveries, round.replies, strict=True):
-            calls[reply.client] += 1
-            stem = f"client_{reply.client}" + (f"_call_{calls[reply.client]}" if calls[reply.client] > 1 else "")
-            write_arrays(folder / f"{stem}_received.safetensors", delivery.received())
-            write_arrays(folder / f"{stem}_sent.safetensors", reply.arrays)
+            write_failing_round(self._cell.scratch / KEPT_FOLDER / ARRAYS_FOLDER, round, self._auditor.expected)

@@ -1,7 +1,6 @@
 """Reading a trace, a round at a time. Whatever is wrong with it is an error that names the file."""
 
 import json
-import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from fltest._base.arrays import Weights, is_positional
 from fltest._base.errors import FLTestError
-from fltest._base.rounds import Delivery, Layout, Reply, Round
+from fltest._base.rounds import Delivery, Layout, Reply, Round, usual_layout
 from fltest.trace.format import (
     AGGREGATE_FILE,
     EXTRAS_FILE,
@@ -30,8 +29,6 @@ from fltest.trace.format import (
     round_folder,
 )
 
-# What torch and Keras call BatchNorm's statistics.
-_USUAL_BUFFER = re.compile(r"(running_(mean|var)|moving_(mean|variance))(:0)?$")
 Content = TypeVar("Content", bound=BaseModel)
 
 
@@ -54,8 +51,9 @@ class Trace:
         if initial.keys() != header.dtypes.keys() or not initial.keys() >= set(header.trainable or ()):
             raise FLTestError(f"{file} is malformed: it names other tensors than {INITIAL_FILE} holds")
         self.initial = {name: initial[name] for name in header.dtypes}
-        usual = [name for name in Layout(header.dtypes, ()).floats if not _USUAL_BUFFER.search(name)]
-        self.layout = Layout(header.dtypes, usual if header.trainable is None else header.trainable)
+        self.layout = (
+            usual_layout(header.dtypes) if header.trainable is None else Layout(header.dtypes, header.trainable)
+        )
 
     def rounds(self) -> Iterator[Round]:
         """Every round in order, counted from 0 or from 1 as the writer did."""

@@ -3,6 +3,7 @@
 import json
 import time
 import uuid
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
@@ -12,13 +13,16 @@ from safetensors.numpy import save
 
 from fltest._base.arrays import Weights
 from fltest._base.files import write_atomically
+from fltest._base.rounds import Round
 from fltest.trace.format import (
     AGGREGATE_FILE,
     HEADER_FILE,
     INITIAL_FILE,
     ORDER_KEY,
+    RECEIVED_FILE,
     REPLY_FILE,
     REPLY_PREFIX,
+    SENT_FILE,
     Header,
     ReplyEntry,
     round_folder,
@@ -50,3 +54,26 @@ def write_reply(trace: Path, round: int, entry: ReplyEntry, files: Mapping[str, 
 def write_aggregate(trace: Path, round: int, arrays: Weights) -> None:
     """Add a round's new global model."""
     write_arrays(round_folder(trace, round) / AGGREGATE_FILE, arrays)
+
+
+def write_round(trace: Path, round: Round) -> None:
+    """Add a whole round. A client whose delivery was not seen is taken to have received the global model."""
+    received = {delivery.client: delivery.received for delivery in round.deliveries}
+    for reply in round.replies:
+        files = {RECEIVED_FILE: received.get(reply.client, round.model.copy)(), SENT_FILE: reply.arrays}
+        write_reply(trace, round.number, ReplyEntry(client=reply.client, weight=float(reply.weight)), files)
+    write_aggregate(trace, round.number, round.result)
+
+
+def write_failing_round(folder: Path, round: Round, expected: Weights | None) -> None:
+    """Save one round's models side by side, for a user to compare."""
+    for name, model in {"previous": round.model, "new": round.result, "expected": expected}.items():
+        if model is not None:
+            write_arrays(folder / f"{name}_global.safetensors", model)
+    received = ((delivery.client, delivery.received()) for delivery in round.deliveries)
+    for side, models in (("received", received), ("sent", ((reply.client, reply.arrays) for reply in round.replies))):
+        calls: Counter[object] = Counter()
+        for client, model in models:
+            calls[client] += 1
+            call = f"_call_{calls[client]}" if calls[client] > 1 else ""
+            write_arrays(folder / f"client_{quote(str(client), safe='')}{call}_{side}.safetensors", model)
