@@ -28,7 +28,7 @@ class Auditor:
     def __init__(self, strategy: Strategy, initial: Weights, header: Header) -> None:
         self.audit = Audit()
         self.expected: Weights | None = None  # for the last round, if its aggregate was wrong
-        self._strategy, self._initial = strategy, initial
+        self.strategy, self._initial = strategy, initial
         self._delivery = DeliveryCheck(strategy, initial, header)
         self._warnings = Warnings(strategy, initial)
         self._state: Any = None
@@ -43,7 +43,7 @@ class Auditor:
                     self.audit.add(finding)
             except UndefinedError as error:
                 self.audit.inconclusive[round.number] = str(error)
-                if self._strategy.has_state and self._state_lost_in is None:
+                if self.strategy.has_state and self._state_lost_in is None:
                     self._state_lost_in = round.number
         self.audit.warnings, self.audit.notes = self._warnings.all(), self._delivery.notes()
 
@@ -64,7 +64,7 @@ class Auditor:
         yield from self._check_aggregate(answered)
 
     def _check_aggregate(self, whole: Round) -> Iterator[Finding]:
-        strategy = self._strategy
+        strategy = self.strategy
         if not whole.replies or (strategy.is_weighted and not whole.weights.any()):
             raise UndefinedError("no reply has any weight")
         if reason := strategy.too_few(len(whole.replies)):
@@ -93,8 +93,8 @@ class Auditor:
             return bool(one.failing), bool(one.broken), bool(one.unjudged), bool(one.expected.doubt), one.ratio
 
         best = None
-        for expected in self._strategy.expectations(round, self._state):
-            comparison = Comparison(round, expected, constants, may_pass_on=not self._strategy.is_robust)
+        for expected in self.strategy.expectations(round, self._state):
+            comparison = Comparison(round, expected, constants, may_pass_on=not self.strategy.is_robust)
             best = comparison if best is None else min(best, comparison, key=distance)
             if not any(distance(best)[:3]):
                 break

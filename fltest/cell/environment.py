@@ -4,12 +4,14 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
+import sys
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from fltest._base import usercode
+from fltest._base.seeds import stable_hash
 from fltest.config.backends import backends, distributions, entry_points
 from fltest.config.spec import RunSpec, engine_of
 
@@ -18,8 +20,11 @@ PACKAGE = Path(__file__).parents[1]
 # Source that every cell runs. Reading configs, checking and reporting are not here, so editing them trains nothing.
 SHARED_SOURCES = (
     *(f"{room}/*.py" for room in ("_base", "attacks", "audit", "cell", "defenses", "federation", "frameworks")),
-    *(f"{room}/*.py" for room in ("records", "strategies", "tasks", "trace")),
-    *(f"config/{name}.py" for name in ("backends", "choices", "datasets", "descriptor", "job", "knobs", "spec")),
+    *(f"{room}/*.py" for room in ("apps", "records", "strategies", "tasks", "trace")),
+    *(
+        f"config/{name}.py"
+        for name in ("apps", "backends", "choices", "datasets", "descriptor", "job", "knobs", "spec")
+    ),
 )
 
 
@@ -28,6 +33,7 @@ class Environment(TypedDict):
 
     versions: dict[str, str]
     sources: dict[str, str]
+    installed: NotRequired[str]  # an earlier FLTest does not say
 
 
 def _digest(files: Iterable[Path]) -> str:
@@ -80,13 +86,23 @@ def installed_versions() -> dict[str, str]:
     return versions
 
 
+@functools.cache
+def everything_installed() -> str:
+    """A digest of every distribution's name and version, since an app may use any."""
+    folders = {path.name for place in map(Path, sys.path) if place.is_dir() for path in place.glob("*.dist-info")}
+    return stable_hash(sorted(folders))
+
+
 def describe_environment(parts: Iterable[str]) -> Environment:
     """This interpreter's, with the digests of these parts."""
-    return {"versions": installed_versions(), "sources": {part: _digest(source_files(part)) for part in parts}}
+    sources = {part: _digest(source_files(part)) for part in parts}
+    return {"versions": installed_versions(), "sources": sources, "installed": everything_installed()}
 
 
 def distributions_used(spec: RunSpec) -> list[str]:
     """The task's, and the backend's on its engine."""
+    if spec.app:
+        return ["numpy", *engine_of(spec).packages]
     return ["torch", "numpy", *engine_of(spec).packages, *(["torchvision"] if spec.model_name == "ResNet18" else [])]
 
 

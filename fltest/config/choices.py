@@ -20,12 +20,12 @@ def as_list(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
-def _with_types(value: Any) -> Any:
+def with_types(value: Any) -> Any:
     """Config values arrive as text, and a user's class has no model to say which are numbers."""
     if isinstance(value, dict):
-        return {key: _with_types(item) for key, item in value.items()}
+        return {key: with_types(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_types(item) for item in value]
+        return [with_types(item) for item in value]
     if isinstance(value, str):
         if value.lower() in ("true", "false"):
             return value.lower() == "true"
@@ -54,7 +54,7 @@ class Choice(Model):
     def _complete(cls, params: Any, info: ValidationInfo) -> Any:
         known = cls.catalog.get(info.data.get("name", ""))
         params = {} if params is None else params
-        return known.model_validate(params).model_dump(mode="json") if known else _with_types(params)
+        return known.model_validate(params).model_dump(mode="json") if known else with_types(params)
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:

@@ -13,7 +13,7 @@ def expand_run_specs(config: Config) -> list[RunSpec]:
 
 def specs_in(space: Space) -> list[RunSpec]:
     """The specs of a space's rows."""
-    runs = [(name, run, run.overrides()) for name, run in named_runs(space.config)]
+    runs = [(name, run, overrides) for name, run in named_runs(space.config) for overrides in run.variants()]
     return [
         build_spec(space.config, name, run, knobs | overrides)
         for knobs in map(space.knobs, space.rows)

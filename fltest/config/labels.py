@@ -8,6 +8,7 @@ from fltest.config.knobs import DEFAULTS, KNOBS, written
 
 Params = dict[str, Any]
 _IN_EVERY_LABEL = ("dataset", "data_distribution", "model_name", "num_clients", "num_rounds")
+_OF_ONE_CELL = [name for name, knob in KNOBS.items() if knob.scope != "experiment"]
 
 
 def show(value: Any) -> str:
@@ -25,7 +26,12 @@ def show(value: Any) -> str:
 
 def varying_knobs(settings: Sequence[Params]) -> list[str]:
     """A knob is absent from the settings of a run on which it has no effect."""
-    return [name for name in KNOBS if len({show(params[name]) for params in settings if name in params}) > 1]
+    of_apps = (name for params in settings if "app" in params for name in params)
+    return [
+        name
+        for name in dict.fromkeys([*KNOBS, *of_apps])
+        if len({show(params[name]) for params in settings if name in params}) > 1
+    ]
 
 
 class Labeller:
@@ -33,13 +39,16 @@ class Labeller:
 
     def __init__(self, settings: Iterable[Params]) -> None:
         varying = varying_knobs(list(settings))
-        self._extra = [name for name in varying if KNOBS[name].scope == "experiment" and name not in _IN_EVERY_LABEL]
+        self._extra = [name for name in varying if name not in (*_IN_EVERY_LABEL, *_OF_ONE_CELL)]
 
     def __call__(self, params: Params) -> str:
         # A recorded trace knows no data and no model.
         words = ["{dataset}/{data_distribution} {model_name}".format(**params)] if "dataset" in params else []
-        words.append("c{num_clients} r{num_rounds}".format(**params))
-        if params["strategy"] != written(DEFAULTS["strategy"]) or "strategy" in self._extra:
+        words += [
+            f"{mark}{params[name]}" for mark, name in (("c", "num_clients"), ("r", "num_rounds")) if name in params
+        ]
+        # An app that failed early has shown no strategy.
+        if "strategy" in params and (params["strategy"] != written(DEFAULTS["strategy"]) or "strategy" in self._extra):
             words.append(show(params["strategy"]))
         words += [f"{name}={show(params[name])}" for name in self._extra if name in params and name != "strategy"]
         return " ".join(words)

@@ -10,8 +10,10 @@ from fltest._base import usercode
 from fltest._base.errors import FLTestError
 from fltest._base.model import OneOf, UnknownKey
 from fltest._base.sources import sources_of
+from fltest.config.apps import RUN_CONFIG, describe_app
 from fltest.config.backends import aliases, backends, known_packages
 from fltest.config.knobs import FUZZABLE_KNOBS, KNOBS, written
+from fltest.config.resolve import problems_of
 from fltest.config.sampling import Space
 from fltest.config.schema import Config
 from fltest.config.sweeps import sweeps_of
@@ -64,19 +66,37 @@ def combined_problems(config: Config) -> list[str]:
     if too_large := space.size_problem():
         return [too_large]
     problems = [*_misleading_names(config), *_clashes(space), *_broken_code(config), *_broken_relations(config)]
-    return list(dict.fromkeys(problems))
+    return list(dict.fromkeys([*problems, *_wrong_run_config(config)]))
+
+
+def _wrong_run_config(config: Config) -> Iterator[str]:
+    """Every listed value, also one that a sample would leave out."""
+    if any(run.run_config and not run.app for run in config.runs) or (
+        config.run_config and not any(run.app for run in config.runs)
+    ):
+        yield "run_config: only an app has one; add `app: path` to the entry of runs"
+    for run in (run for run in config.runs if run.app):
+        for key, values in (config.run_config | run.run_config).items():
+            for value in values[1:]:
+                yield from problems_of(config, run, {RUN_CONFIG + key: value})
 
 
 def _misleading_names(config: Config) -> Iterator[str]:
     """No row may bear the name of a framework that does not run."""
     known = OneOf("framework", backends(), aliases())
     for place, run in enumerate(config.runs):
-        is_stated, backend = "framework" in run.model_fields_set, backends().get(run.framework)
+        is_stated, framework = "framework" in run.model_fields_set or bool(run.app), run.framework
+        if run.app:
+            try:
+                framework = describe_app(run.app, config._base_dir).framework
+            except FLTestError:
+                continue  # `_clashes` says why
+        backend = backends().get(framework)
         words = [run.name or "", *([] if is_stated else re.findall(r"[^\W\d_]+", run.name or ""))]
         for named in filter(None, map(known.find, words)):
             if backend and backend.framework != backends()[named].framework:
                 fix = f"write `framework: {named}`, or rename it"
-                runs = f"runs {run.framework}" if is_stated else "has no `framework`, so the reference would run"
+                runs = f"runs {framework}" if is_stated else "has no `framework`, so the reference would run"
                 yield f"runs[{place}]: the entry is named after {named} and {runs}; {fix}"
                 break
 
@@ -87,6 +107,8 @@ def _clashes(space: Space) -> Iterator[str]:
         for place in range(len(space.axes.get("dataset", []))):
             found = space.problems(dict.fromkeys(space.axes, 0) | {"dataset": place})
             yield from (problem for problem in found if problem.startswith("dataset:"))
+        first = space.problems(dict.fromkeys(space.axes, 0))
+        yield from (problem for problem in first if problem.startswith(("app:", "run_config:")))
         if space.constrained:
             return
     seen = set()

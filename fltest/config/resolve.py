@@ -1,15 +1,17 @@
 """From chosen knob values and an entry of `runs:` to a RunSpec, or to why there is none."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from fltest._base.errors import FLTestError
 from fltest._base.hooks import RunFacts
+from fltest.config.apps import APP_KNOBS, DEFAULT_NODES, RUN_CONFIG, app_name, describe_app, typed_run_config
 from fltest.config.backends import backend_named, backends
 from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import describe_dataset
-from fltest.config.knobs import MODELS
+from fltest.config.knobs import KNOBS, MODELS
 from fltest.config.schema import Config, Run
 from fltest.config.spec import RunSpec
 from fltest.defenses import SERVER_DEFENSES
@@ -27,21 +29,24 @@ CONSTRAINED_KNOBS = (
 
 
 def named_runs(config: Config) -> list[tuple[str, Run]]:
-    """A run without a name takes its framework's, and a number if that is taken."""
+    """A run without a name takes its framework's or its app's, and a number if that is taken."""
     taken = Counter(run.name for run in config.runs if run.name)
     named = []
     for run in config.runs:
         name = run.name
         if name is None:
-            taken[run.framework] += 1
-            name = run.framework if taken[run.framework] == 1 else f"{run.framework}_{taken[run.framework]}"
+            base = app_name(run.app, config._base_dir) if run.app else run.framework
+            taken[base] += 1
+            name = base if taken[base] == 1 else f"{base}_{taken[base]}"
         named.append((name, run))
     return named
 
 
 def build_spec(config: Config, run_name: str, run: Run, knobs: dict[str, Any]) -> RunSpec:
     """`knobs` holds validated values, the run's overrides among them."""
-    knobs = dict(knobs)
+    if run.app:
+        return _app_spec(config, run_name, run, knobs)
+    knobs = {name: value for name, value in knobs.items() if name in KNOBS}
     for defense in knobs.get("defenses", ()):
         if defense.name in SERVER_DEFENSES:
             implied = StrategyChoice(name=defense.name, params=defense.params)
@@ -68,6 +73,33 @@ def build_spec(config: Config, run_name: str, run: Run, knobs: dict[str, Any]) -
     )
 
 
+def _app_spec(config: Config, run_name: str, run: Run, knobs: dict[str, Any]) -> RunSpec:
+    assert run.app is not None
+    try:
+        app = describe_app(run.app, config._base_dir)
+    except FLTestError as error:
+        raise FLTestError(f"app: {error}") from None
+    if "framework" in run.model_fields_set and backend_named(run.framework).framework != app.framework:
+        raise FLTestError(f"framework: the app {run.app} runs on {app.framework}, not {run.framework}; remove the key")
+    if idle := sorted(run.model_fields_set - {*APP_KNOBS, "app", "run_config", "framework", "name", "python"}):
+        raise FLTestError(f"{idle[0]}: it has no effect on the app {run.app}; set the app's own keys with run_config")
+    texts = {name.removeprefix(RUN_CONFIG): text for name, text in knobs.items() if name.startswith(RUN_CONFIG)}
+    stated = {name: knobs[name] for name in APP_KNOBS if name in knobs}
+    return RunSpec(
+        **{"num_clients": app.nodes or DEFAULT_NODES, **stated},
+        framework=app.framework,
+        engine="inprocess" if app.framework == "flwr" else "simulator",
+        run_name=run_name,
+        python=run.python,
+        app=os.path.normpath(run.app),
+        run_config=tuple(sorted(typed_run_config(app, texts).items())),
+        stated=tuple(stated),
+        channels=0,
+        num_classes=0,
+        base_dir=config._base_dir,
+    )
+
+
 def problems_of(config: Config, run: Run, knobs: dict[str, Any]) -> list[str]:
     """Why a run cannot go with these knobs; empty if it can."""
     try:
@@ -78,6 +110,8 @@ def problems_of(config: Config, run: Run, knobs: dict[str, Any]) -> list[str]:
 
 def clashes(spec: RunSpec) -> Iterator[str]:
     """Values that are each valid and cannot run together."""
+    if spec.app:
+        return
     has_images = describe_dataset(spec.dataset, spec.base_dir).has_images
     if spec.num_clients > spec.dataset_partitions:
         yield (

@@ -54,7 +54,10 @@ class Space:
 
     def size_problem(self) -> str | None:
         """Why the space is too large to expand, if it is."""
-        fuzz, runs = self.config.fuzz, len(self.config.runs)
+        fuzz = self.config.fuzz
+        runs = sum(math.prod(map(len, run.run_config.values())) for run in self.config.runs)
+        if runs > MAX_CELLS:
+            return f"runs: their lists make {runs:,} cells and the limit is {MAX_CELLS:,}"
         if fuzz.method == "pairwise":
             combined = math.prod(len(self.axes[name]) for name in self.constrained)
             if self.tuple_count > MAX_TUPLES or combined > MAX_CELLS:

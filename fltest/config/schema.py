@@ -1,5 +1,6 @@
 """The shape of a config file, made from the knobs."""
 
+import itertools
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, WrapValidator, create_model, model_validator
 
 from fltest._base.model import CODE_REFERENCE, Model, NonNegative
+from fltest.config.apps import APP_KNOBS, RUN_CONFIG, flattened
 from fltest.config.backends import REFERENCE
 from fltest.config.checks import Framework, Fuzz, Testing
 from fltest.config.choices import as_list
@@ -41,6 +43,20 @@ def _file_name(name: str) -> str:
     return name
 
 
+def _as_texts(values: Any) -> Any:
+    """Only the app knows each value's type. `--config` and JSON may have guessed one."""
+    if not isinstance(values, dict):
+        return {} if values is None else values
+    lists = {key: value if isinstance(value, list) else [value] for key, value in flattened(values).items()}
+    return {key: [str(one).lower() if isinstance(one, bool) else one for one in some] for key, some in lists.items()}
+
+
+RunConfig = Annotated[
+    dict[str, Annotated[list[str], Field(min_length=1), AfterValidator(lambda values: list(dict.fromkeys(values)))]],
+    BeforeValidator(_as_texts, json_schema_input_type=dict[str, Any]),
+    Field(description="values for an app's own config; a list is expanded"),
+]
+
 if TYPE_CHECKING:
     _FuzzedKnobs = Model
 else:
@@ -64,6 +80,8 @@ class Run(Knobs):
     name: Annotated[str, Field(min_length=1)] | None = None
     python: str | None = None
     implementation: Annotated[str, Field(pattern=CODE_REFERENCE)] | None = None
+    app: Annotated[str, Field(min_length=1)] | None = None
+    run_config: RunConfig = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -72,7 +90,14 @@ class Run(Knobs):
 
     def overrides(self) -> dict[str, Any]:
         """The knobs that this entry sets."""
-        return {name: getattr(self, name) for name in KNOBS if name in self.model_fields_set}
+        knobs = {name: getattr(self, name) for name in KNOBS if name in self.model_fields_set}
+        return knobs | {RUN_CONFIG + key: values[0] for key, values in self.run_config.items()}
+
+    def variants(self) -> list[dict[str, Any]]:
+        """The same for each combination of the lists in its own `run_config`."""
+        knobs = self.overrides()
+        keys = [RUN_CONFIG + key for key in self.run_config]
+        return [knobs | dict(zip(keys, values, strict=True)) for values in itertools.product(*self.run_config.values())]
 
 
 class Config(_FuzzedKnobs):
@@ -80,6 +105,7 @@ class Config(_FuzzedKnobs):
 
     name: Annotated[str, AfterValidator(_file_name), Field(description="names the reports")] = "fltest_run"
     runs: Annotated[list[Run], Field(min_length=1), BeforeValidator(as_list)] = [Run()]
+    run_config: RunConfig = {}
     fuzz: Fuzz = Fuzz()
     testing: Testing = Testing()
     deterministic: bool | None = None
@@ -95,18 +121,22 @@ class Config(_FuzzedKnobs):
 def axes(config: Config) -> dict[str, list[Any]]:
     """The knobs that are written as lists."""
     values = {name: getattr(config, name) for name in FUZZABLE_KNOBS}
+    values |= {RUN_CONFIG + key: some for key, some in config.run_config.items() if len(some) > 1}
     return {name: value for name, value in values.items() if isinstance(value, list)}
 
 
 def first_values(config: Config) -> dict[str, Any]:
     """The knobs that the config sets at its top level, each list collapsed to its first value."""
     chosen = {name: getattr(config, name) for name in KNOBS if name in config.model_fields_set}
+    chosen |= {RUN_CONFIG + key: values[0] for key, values in config.run_config.items()}
     return chosen | {name: values[0] for name, values in axes(config).items()}
 
 
 def notices(config: Config) -> list[str]:
     """Lines on keys that are accepted and have no effect."""
     ignored = [f"{key} ({why})" for key, why in IGNORED_KEYS.items() if key in config.model_fields_set]
+    if all(run.app for run in config.runs):
+        ignored += [f"{key} (an app has its own)" for key in KNOBS if key in config.model_fields_set - set(APP_KNOBS)]
     return [f"no effect here: {', '.join(ignored)}"] if ignored else []
 
 
@@ -117,5 +147,6 @@ def json_schema() -> dict[str, Any]:
 
 def written_run(run: Run) -> dict[str, Any]:
     """An entry of `runs:` as plain data."""
-    own = {key: getattr(run, key) for key in ("framework", "name", "python", "implementation") if getattr(run, key)}
-    return own | {name: written(value) for name, value in run.overrides().items()}
+    keys = ("app" if run.app else "framework", "name", "python", "implementation", "run_config")
+    own = {key: getattr(run, key) for key in keys if getattr(run, key)}
+    return own | {name: written(value) for name, value in run.overrides().items() if name in KNOBS}

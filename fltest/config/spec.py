@@ -1,10 +1,12 @@
 """One cell of the grid, and its identity."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from fltest._base import usercode
 from fltest._base.seeds import stable_hash
+from fltest.config.apps import RUN_CONFIG, RUNNERS, Scalar
 from fltest.config.backends import backend_named, backends, has_engines
 from fltest.config.descriptor import Engine
 from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, written
@@ -17,6 +19,9 @@ class RunSpec(Knobs):
     run_name: str
     python: str | None = None
     implementation: str | None = None
+    app: str | None = None  # a user's own, in place of FLTest's task
+    run_config: tuple[tuple[str, Scalar], ...] = ()
+    stated: tuple[str, ...] = ()  # the knobs that the config sets for an app, which otherwise keeps its own
     channels: int
     num_classes: int
     base_dir: str  # the config's folder: where its relative paths start
@@ -30,7 +35,7 @@ class RunSpec(Knobs):
     @cached_property
     def logical_key(self) -> str:
         """Shared by the runs that should agree: the spec without what names the implementation."""
-        return stable_hash(self._identity("experiment"))
+        return stable_hash(effective_settings(self) if self.app else self._identity("experiment"))
 
     def _identity(self, scope: str) -> dict[str, Any]:
         # Defaults are left out, so that a knob added later changes no id.
@@ -44,6 +49,9 @@ class RunSpec(Knobs):
 
 def effective_settings(spec: RunSpec) -> dict[str, Any]:
     """The knobs that shape the result, as plain data."""
+    if spec.app:
+        stated = {name: written(getattr(spec, name)) for name in (*spec.stated, "seed") if name != "timeout"}
+        return {"app": spec.app, **stated, **{RUN_CONFIG + key: value for key, value in spec.run_config}}
     return {
         name: written(getattr(spec, name))
         for name, knob in KNOBS.items()
@@ -65,6 +73,9 @@ def engine_name(spec: RunSpec) -> str:
 
 def engine_of(spec: RunSpec) -> Engine:
     """That engine's descriptor."""
+    if spec.app:
+        engine = backends()[spec.framework].engines[spec.engine]
+        return replace(engine, preload=lambda spec: [RUNNERS[spec.framework]])
     return backend_named(spec.framework).engines[engine_name(spec)]
 
 

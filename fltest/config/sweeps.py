@@ -6,7 +6,9 @@ from typing import Any
 
 from fltest._base.errors import FLTestError
 from fltest._base.model import suggest
+from fltest.config.apps import RUN_CONFIG
 from fltest.config.checks import Relation
+from fltest.config.choices import with_types
 from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, written
 from fltest.config.metrics import missing_metric
 from fltest.config.resolve import build_spec, clashes, named_runs
@@ -56,10 +58,13 @@ def _change(knobs: dict[str, Any], parameter: str, text: Any) -> tuple[Any, dict
     if parameter in KNOBS:
         value = getattr(Knobs.model_validate({parameter: text}), parameter)
         return value, {parameter: value}
+    if parameter.startswith(RUN_CONFIG):
+        value = with_types(text)
+        return value if isinstance(value, int | float) else str(text), {parameter: str(text)}
     owner, _, name = parameter.partition(".")
     key = {"attack": "attacks", "defense": "defenses", "strategy": "strategy"}.get(owner)
     if key is None or not name:
-        known = [*KNOBS, "attack.<name>", "defense.<name>", "strategy.<name>"]
+        known = [*KNOBS, "attack.<name>", "defense.<name>", "strategy.<name>", f"{RUN_CONFIG}<name>"]
         raise FLTestError(f"parameter: unknown '{parameter}'; {suggest(parameter, known)}")
     current = knobs.get(key, DEFAULTS[key])
     if not current:

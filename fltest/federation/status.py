@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
@@ -65,6 +66,15 @@ class CellStatus:
     def warnings(self) -> list[str]:
         """Each of them once."""
         return sorted(file.read_text("utf-8") for file in self._folder.glob("warnings/[!.]*"))
+
+    def add_params(self, params: dict[str, Any]) -> None:
+        """Note settings that only the run shows, such as an app's strategy."""
+        write_atomically(self._folder / "params.json", json.dumps(self.params() | params))
+
+    def params(self) -> dict[str, Any]:
+        """All of them."""
+        file = self._folder / "params.json"
+        return json.loads(file.read_bytes()) if file.exists() else {}
 
     def add_imported(self, name: str, digest: str) -> None:
         """Note a file that ran."""

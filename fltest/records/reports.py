@@ -27,7 +27,7 @@ class RunResult(CellRecord):
 class Outcome(Record):
     """One check's verdict. `evidence` always holds `run_ids`, and for a failure its `cause`."""
 
-    test_type: Literal["differential", "metamorphic", "audit"]
+    test_type: Literal["differential", "metamorphic", "audit", "app"]
     name: str
     status: Status
     detail: str

@@ -1,0 +1,61 @@
+"""Tensors that change in training and never reach the server."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from fltest.apps.calls import Call, ModelTensor
+from fltest.apps.prober import Prober
+from fltest.records.findings import Verdict
+
+
+def _is_among(tensor: ModelTensor, arrays: Iterable[np.ndarray]) -> bool:
+    """By value, since a list has no names."""
+    value, scale = tensor.value, float(np.abs(tensor.value).max(initial=0))
+    return any(
+        array.shape == value.shape and np.allclose(array, value, rtol=2e-3 * (array.itemsize == 2), atol=1e-6 * scale)
+        for array in arrays
+    )
+
+
+def _layer(tensor: ModelTensor) -> str:
+    return tensor.name.rpartition(".")[0]
+
+
+def _listed(tensors: list[ModelTensor]) -> str:
+    return ", ".join(tensor.name for tensor in tensors[:4]) + (f" and {len(tensors) - 4} more" if tensors[4:] else "")
+
+
+def check_state_sent(prober: Prober, calls: Sequence[Call]) -> Verdict:
+    """A layer that stays with the client, whole or in its state, is a design. Statistics that are dropped are not."""
+    answer, seen = prober.baseline, prober.baseline.observation
+    if not seen.trained.batches:
+        if library := seen.other_library:
+            return Verdict("INCONCLUSIVE", f"no torch module was trained, and FLTest cannot look inside {library}")
+        return Verdict("SKIP", "no torch module was trained, so there are no tensors but those sent")
+    changed = [tensor for tensor in seen.tensors if tensor.has_changed]
+    unsent = [tensor for tensor in changed if not _is_among(tensor, answer.arrays.values())]
+    if len(unsent) == len(changed):
+        return Verdict("INCONCLUSIVE", "the client sends something else than its tensors, such as their differences")
+    if not unsent:
+        return Verdict("PASS", f"all {len(changed)} tensors that changed are in the reply")
+    unkept = [tensor for tensor in unsent if not _is_among(tensor, answer.kept)]
+    if not unkept:
+        return Verdict("PASS", f"the client keeps {_listed(unsent)} in its own state, and sends the rest")
+    personal = {_layer(tensor) for tensor in unsent if tensor.is_parameter}
+    # A script that runs through all rounds keeps its tensors unseen, so there only the server's own are missed.
+    can_see_memory = not prober.clients.evaluates_in_training
+    lost = [
+        tensor
+        for tensor in unkept
+        if _layer(tensor) not in personal
+        and (any(tensor.name in call.received for call in calls) or (can_see_memory and tensor.began_untrained))
+    ]
+    if lost:
+        message = (
+            f"{prober.place}: {_listed(lost)} change in training, and never reach the server; "
+            "send the model's state_dict(), and not only its parameters()"
+        )
+        return Verdict("FAIL", message, "state_not_sent")
+    warning = f"{_listed(unkept)} change in training and are not sent; that is right only for personal layers"
+    return Verdict("PASS", f"{len(changed) - len(unsent)} of {len(changed)} changed tensors are sent", warning=warning)
