@@ -48,9 +48,21 @@ def _parser() -> argparse.ArgumentParser:
     add("diff", "check:check", "train, audit, and compare the frameworks", checking)
     add("run", "check:check", "train and audit", checking)
     add("metamorphic", "check:check", "check the config's metamorphic relations", checking)
-    audit = add("audit", "audit:audit", "judge a recorded trace against a strategy's definition", output, strict)
-    audit.add_argument("folder", help="written by fltest.Recorder or --keep-trace")
-    audit.add_argument("--strategy", default="fedavg", help="a name, or '{name: …, params: {…}}' (default: fedavg)")
+    audit = add(
+        "audit", "audit:audit", "test a Flower app or an NVFlare job as it is, or a recorded trace", output, strict
+    )
+    audit.add_argument("folder", help="the app's or the job's folder, a job.py, or a trace")
+    audit.add_argument(
+        "--strategy",
+        help="a name, '{name: …, params: {…}}' or my_formula.py:Mine (default: the app's own; fedavg for a trace)",
+    )
+    audit.add_argument("--nodes", type=_positive, help="clients (default: the app's own number, or 2)")
+    audit.add_argument("--rounds", type=_positive, help="default: the app's own number")
+    audit.add_argument("--run-config", action="append", help="the app's own settings, as in 'lr=0.1 epochs=2'")
+    audit.add_argument("--python", help="the interpreter of the app's own environment")
+    audit.add_argument("--seed", help="of the global random generators (default: 786)")
+    audit.add_argument("--timeout", help="seconds after which the app is stopped and fails (default: 7200)")
+    audit.add_argument("--keep-trace", action="store_true", help="keep the app's whole trace")
     shrink = add("shrink", "shrink:shrink", "reduce each distinct failure to a minimal config", reporting)
     shrink.add_argument("--budget", type=_positive, default=120, help="candidates for each failure (default: 120)")
     add("plan", "inspect:plan", "show the grid and what is cached; trains nothing", config, verbose)

@@ -3,7 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, TINY, specs_of
+from helpers import EXAMPLES, FIXTURES, TINY, edited_copy, specs_of
 from hypothesis import settings
 
 from fltest.cell.sandbox import ENVIRONMENT
@@ -31,6 +31,7 @@ class Cells:
         self.data, self.root = data, root
         self.launcher = Launcher()
         runs = [{"framework": name, "engine": "inprocess"} for name in ("flwr", "flwr_legacy", "nvflare")]
+        runs.append({"app": str(EXAMPLES / "apps" / "flower_app")})
         self.launcher.warm_up(specs_of(strategy="fedavgm", runs=runs))
 
     def lay_out(self, spec, audit=True):
@@ -50,3 +51,15 @@ class Cells:
 @pytest.fixture(scope="session")
 def cell(mini, tmp_path_factory):
     return Cells(mini, tmp_path_factory.mktemp("cells"))
+
+
+@pytest.fixture
+def app(cell, tmp_path):
+    """Runs a copy of an app as a cell, with each `file: {old: new}` of `edits` made in it."""
+
+    def run(source, edits=None, **keys):
+        folder = edited_copy(source, tmp_path / "my app", edits or {})
+        (spec,) = specs_of(tmp_path, runs=[{"app": folder.name, "timeout": 300, **keys}])
+        return cell.of_spec(spec)
+
+    return run

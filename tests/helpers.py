@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -18,6 +19,8 @@ from fltest.records.reports import RunResult
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "config" / "examples"
 FIXTURES = ROOT / "tests" / "fixtures"
+FLOWER_APP, NVFLARE_JOB = EXAMPLES / "apps" / "flower_app", EXAMPLES / "apps" / "nvflare_job"
+NUMPY_APP, LEGACY_APP = FIXTURES / "apps" / "numpy_app", FIXTURES / "apps" / "legacy_app"
 BIN = Path(sys.executable).parent
 TINY = {
     "dataset": "fashion_mnist_mini",
@@ -42,6 +45,37 @@ def specs_of(folder=FIXTURES, **keys):
 def write_config(folder, file="test.yaml", **keys):
     (folder / file).write_text(yaml.safe_dump({"name": "test", **TINY, **keys}))
     return file
+
+
+def edited_copy(source, folder, edits):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    for name, changes in edits.items():
+        (file,) = folder.rglob(name)
+        text = file.read_text()
+        for old, new in changes.items():
+            assert old in text, old
+            text = text.replace(old, new)
+        file.write_text(text)
+    return folder
+
+
+def failures(record):
+    """The causes of an app's cell: its rounds', then its checks'."""
+    assert record.error is None, record.error
+    causes = [finding.cause for finding in record.audit.findings] + [check.cause for check in record.audit.checks]
+    return list(dict.fromkeys(filter(None, causes)))
+
+
+def unjudged(record):
+    checks = [check.name for check in record.audit.checks if check.status == "INCONCLUSIVE"]
+    return [*record.audit.inconclusive, *checks]
+
+
+def remarks(record):
+    """All that a user is told of an app's cell."""
+    audit = record.audit
+    texts = [text for check in audit.checks for text in (check.message, check.warning)]
+    return "\n".join(filter(None, [*(one.message for one in audit.findings), *texts, *audit.notes, *audit.warnings]))
 
 
 def command(folder, *words, program="fltest", env=None):

@@ -16,9 +16,28 @@ def audit_outcomes(runs: Sequence[RunResult], label: Callable[[dict[str, Any]], 
     return [_outcome(run, label(run.params)) for run in runs if run.audit or run.status != "success"]
 
 
+def check_outcomes(runs: Sequence[RunResult], label: Callable[[dict[str, Any]], str]) -> list[Outcome]:
+    """An outcome for each check of an app's clients, evaluation and privacy mods."""
+    return [
+        Outcome(
+            test_type="app",
+            name=f"{run.run_name} {label(run.params)} :: {check.name}",
+            status=check.status,
+            detail=check.message,
+            evidence={"run_ids": [run.run_id], "check": check.name, **({"cause": check.cause} if check.cause else {})},
+            warnings=[check.warning] if check.warning else [],
+        )
+        for run in runs
+        for check in (run.audit.checks if run.audit else [])
+    ]
+
+
 def _outcome(run: RunResult, label: str) -> Outcome:
     audit = run.audit or Audit()
-    evidence: dict[str, Any] = {"run_ids": [run.run_id], "rounds_judged": len(audit.error_over_bound)}
+    evidence: dict[str, Any] = {
+        "run_ids": [run.run_id],
+        "rounds_judged": len(audit.error_over_bound) or int(bool(audit.laws)),
+    }
     lines = []
     if audit.finding:
         evidence |= audit.finding.model_dump(exclude_none=True)
@@ -32,7 +51,7 @@ def _outcome(run: RunResult, label: str) -> Outcome:
     if not lines:
         ratios = [ratio for round, ratio in audit.error_over_bound.items() if round not in doubts and ratio is not None]
         worst = f"; the largest error is {max(ratios):.2f} of its bound" if ratios else ""
-        lines.append(f"{len(ratios)} of {len(run.history)} aggregates checked{worst}")
+        lines.append(audit.laws or f"{len(ratios)} of {len(run.history)} aggregates checked{worst}")
         status = "INCONCLUSIVE" if doubts else "PASS"
     if doubts and run.status == "success":
         evidence["inconclusive_rounds"] = list(doubts)
@@ -56,7 +75,9 @@ def _inconclusive_rounds(run: RunResult, audit: Audit) -> dict[int, str]:
     """A round is judged only if the record shows it, whoever wrote the record."""
     judged = {round for round, ratio in audit.error_over_bound.items() if ratio is not None}
     judged |= {finding.round for finding in audit.findings}
-    silent = {round: "the record holds no verdict on it" for round in run.history if round not in judged}
+    silent = {
+        round: "the record holds no verdict on it" for round in run.history if round not in judged and not audit.laws
+    }
     return dict(sorted((silent | audit.inconclusive).items()))
 
 

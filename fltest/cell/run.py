@@ -13,10 +13,11 @@ from typing import Any
 from fltest._base import usercode
 from fltest._base.errors import INTERRUPTED, plain_message
 from fltest._base.files import write_atomically
+from fltest.apps.errors import ask_for_stacks, describe_error, dumped_line
 from fltest.audit.attendance import missing_round
 from fltest.cell.edits import edited_file
 from fltest.cell.environment import installed_versions, versions_used
-from fltest.cell.sandbox import enter_sandbox, make_scratch
+from fltest.cell.sandbox import enter_app_sandbox, enter_sandbox, make_scratch
 from fltest.cell.supervisor import Interrupted, supervise
 from fltest.config.backends import backends
 from fltest.config.job import Job
@@ -76,7 +77,11 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
     (scratch / KEPT_FOLDER).mkdir()
     spec, status = job.spec, CellStatus(scratch)
-    error = supervise(lambda: _work(scratch, status, spec.device), status, spec.timeout, lifeline)
+    if spec.app:
+        error = supervise(lambda: _work_on_app(job, scratch, status), status, spec.timeout, lifeline, ask_for_stacks)
+        error = f"{line}: {error}" if error and (line := dumped_line(scratch)) else error
+    else:
+        error = supervise(lambda: _work(scratch, status, spec.device), status, spec.timeout, lifeline)
     if edited := edited_file(job):
         error = f"{edited} was edited while the grid was running; run it again"
     went_on = round_folder(scratch / TRACE_FOLDER, spec.num_rounds + 1).exists()
@@ -87,7 +92,12 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     history, audit = status.history(), status.audit() if job.audit else None
     if audit:
         audit.warnings += status.warnings()
-    if error is None and len(history) < spec.num_rounds:
+    params, rounds = effective_settings(spec), spec.num_rounds
+    if spec.app:
+        params, rounds = params | status.params() | ({"num_rounds": len(history)} if history else {}), len(history)
+        if audit and not error and "num_rounds" in spec.stated and rounds != spec.num_rounds:
+            audit.warnings.append(f"{spec.num_rounds} rounds were asked for, and the app ran {rounds}")
+    elif error is None and len(history) < spec.num_rounds:
         finding = missing_round(len(history) + 1, spec.num_rounds)
         error = f"round {finding.round}: {finding.message}"
         if audit:
@@ -100,10 +110,10 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
         status="failed" if error else "success",
         error=error,
         duration_seconds=round(time.perf_counter() - start, 3),
-        params=effective_settings(spec),
+        params=params,
         versions=versions_used(spec, installed_versions()),
         hash_seed=os.environ.get("PYTHONHASHSEED"),
-        final=history.get(spec.num_rounds, {}),
+        final=history.get(rounds, {}),
         history=history,
         audit=audit,
         imported=status.imported(),
@@ -128,6 +138,17 @@ def _work(scratch: Path, status: CellStatus, device: str) -> None:
         if status.error() is None:
             traceback.print_exc()
             status.add_error(usercode.describe(error, []))
+
+
+def _work_on_app(job: Job, scratch: Path, status: CellStatus) -> None:
+    try:
+        enter_app_sandbox(scratch)
+        from fltest.apps.run import run_app
+
+        run_app(job, scratch)
+    except BaseException as error:
+        traceback.print_exc()
+        status.add_error(describe_error(error))
 
 
 def _store(record: CellRecord, scratch: Path, folder: Path) -> None:

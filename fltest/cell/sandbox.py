@@ -29,11 +29,17 @@ def make_scratch() -> Path:
     return Path(tempfile.mkdtemp(prefix="flt", dir=root if len(root) < 24 and _PLAIN_PATH.fullmatch(root) else "/tmp"))
 
 
+def enter_app_sandbox(scratch: Path) -> None:
+    """An app keeps the user's home, where its datasets are cached, and chooses its own device."""
+    os.environ.update(ENVIRONMENT, FLWR_HOME=str(scratch / ".flwr"), PYTHONDONTWRITEBYTECODE="1")
+    os.environ.pop("PYTHONSAFEPATH", None)  # a script that it starts imports its neighbours
+    _use_scratch(scratch)
+
+
 def enter_sandbox(scratch: Path, device: str) -> None:
     """Point this process's home, temporary and working folders into the scratch folder."""
-    home, temporary = scratch / "home", scratch / "tmp"
+    home = scratch / "home"
     home.mkdir()
-    temporary.mkdir()
     # Without this file Ray asks cloud metadata services, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     for name in [name for name in os.environ if name.startswith("XDG_") or name == "RAY_ADDRESS"]:
@@ -43,11 +49,15 @@ def enter_sandbox(scratch: Path, device: str) -> None:
         PYTHONUSERBASE=site.getuserbase(),
         HOME=str(home),
         FLWR_HOME=str(home / ".flwr"),
-        TMPDIR=str(temporary),
     )
     if device != "cuda":  # NVFlare's persistor loads the checkpoint on cuda:0 whenever it sees one
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    tempfile.tempdir = None
+    _use_scratch(scratch)
+
+
+def _use_scratch(scratch: Path) -> None:
+    (scratch / "tmp").mkdir()
+    os.environ["TMPDIR"], tempfile.tempdir = str(scratch / "tmp"), None
     os.chdir(scratch)
     if not _PLAIN_PATH.fullmatch(sys.executable) and Path(sys.executable).is_relative_to(sys.prefix):
         # The simulators paste the interpreter's path into a command unquoted.

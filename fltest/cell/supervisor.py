@@ -27,7 +27,13 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def supervise(work: Callable[[], None], status: CellStatus, timeout: float, lifeline: Any) -> str | None:
+def supervise(
+    work: Callable[[], None],
+    status: CellStatus,
+    timeout: float,
+    lifeline: Any,
+    on_timeout: Callable[[CellStatus, int], None] | None = None,
+) -> str | None:
     """Why the work failed, or None. `lifeline` becomes readable when the cell is no longer wanted."""
     # Simulators start processes in sessions of their own; as a subreaper we inherit their orphans.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -51,6 +57,8 @@ def supervise(work: Callable[[], None], status: CellStatus, timeout: float, life
             if done:
                 return f"the cell's process died ({_ending(code)})" if code else None
             if time.monotonic() > deadline:
+                if on_timeout:
+                    on_timeout(status, worker)
                 stuck = [f"; client {client} hung in round {round}" for _, client, round in status.busy_clients()]
                 return f"timed out after {timeout:g} s{''.join(stuck[:3])} (see the `timeout` key)"
     finally:

@@ -21,12 +21,19 @@ def shrink(arguments: Namespace) -> int:
     """Write a minimal config for each distinct failure."""
     plan, console, options = plan_of(arguments, "diff"), make_console(), options_of(arguments)
     config = plan.config
+    if all(run.app for run in config.runs):
+        raise ConfigError(arguments.config, "runs: an app cannot be shrunk, as its data and model are its own")
     if problems := [*plan.missing_packages(), *plan.missing_metrics()]:
         raise ConfigError(arguments.config, *problems)
     train(plan, plan.cells_for(*plan.kinds), options, verbose=arguments.verbose)
     failures = list(distinct_failures(plan))
     if not failures:
-        say(console, "nothing fails, so there is nothing to shrink")
+        say(
+            console,
+            "nothing fails that can be shrunk"
+            if any(run.app for run in config.runs)
+            else "nothing fails, so there is nothing to shrink",
+        )
     for number, (failure, case) in enumerate(failures, start=1):
         say(
             console,

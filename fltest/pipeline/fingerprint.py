@@ -3,11 +3,9 @@
 import functools
 import hashlib
 import json
-import os
 import re
 import shlex
 import subprocess
-import sys
 import time
 from importlib import metadata
 from pathlib import Path
@@ -24,15 +22,13 @@ from fltest.cell.environment import (
     source_digest,
     versions_used,
 )
+from fltest.config.apps import app_files, describe_app
 from fltest.config.backends import backends, known_packages
 from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS
 from fltest.config.spec import RunSpec, code_references, engine_of
+from fltest.pipeline.interpreter import cell_command
 
-
-def interpreter(spec: RunSpec) -> str:
-    """The Python that runs the cell."""
-    # Not resolved: an environment's python is a link, and its own path is what selects the environment.
-    return os.path.normpath(Path(spec.base_dir, Path(spec.python).expanduser())) if spec.python else sys.executable
+LARGE_FILE = 2**22  # of an app; it is known by its size and time, so that planning reads no dataset
 
 
 def data_source(spec: RunSpec) -> Path:
@@ -64,9 +60,10 @@ def data_key(dataset: str, source: Path) -> str:
 class Fingerprints:
     """Each interpreter, dataset and user file is looked at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, config_file: Path = Path()) -> None:
+        self._config_file = config_file.resolve()
         self.taken_at = time.time_ns()  # a file changed later is not the one that was looked at
-        self._probed: dict[str, Environment] = {}
+        self._probed: dict[tuple[str, bool], Environment] = {}
         self._sources: dict[str, str] = {}
         self._data_keys: dict[tuple[str, str], str] = {}
         self._code: dict[str, tuple[list[str], str]] = {}
@@ -77,11 +74,28 @@ class Fingerprints:
         sources = environment["sources"]
         used = [sources[SHARED], sources[spec.framework]] if spec.framework in sources else sources
         code = [self._user_code(name, spec.base_dir)[1] for name in code_references(spec)]
+        if spec.app:
+            code += [self._app(spec)[1], environment.get("installed", "")]
         return stable_hash([used, versions_used(spec, environment["versions"]), self.data_key(spec), code, audit])[:12]
 
     def user_files(self, spec: RunSpec) -> list[str]:
         """The user's files that entered it."""
-        return [file for name in code_references(spec) for file in self._user_code(name, spec.base_dir)[0]]
+        files = [file for name in code_references(spec) for file in self._user_code(name, spec.base_dir)[0]]
+        return files + (self._app(spec)[0] if spec.app else [])
+
+    def _app(self, spec: RunSpec) -> tuple[list[str], str]:
+        assert spec.app is not None
+        if spec.app not in self._code:
+            folder, marks = describe_app(spec.app, spec.base_dir).folder, {}
+            for file in filter(Path.is_file, app_files(folder)):
+                facts = file.stat()
+                marks[file] = (
+                    file_digest(file) if facts.st_size < LARGE_FILE else f"{facts.st_size} {facts.st_mtime_ns}"
+                )
+            marks.pop(self._config_file, None)  # a config may lie in its app, and a tolerance trains nothing
+            digest = stable_hash({str(file.relative_to(folder)): mark for file, mark in marks.items()})
+            self._code[spec.app] = [str(file) for file in marks if file.suffix in (".py", ".toml", ".json")], digest
+        return self._code[spec.app]
 
     def _user_code(self, reference: str, base_dir: str) -> tuple[list[str], str]:
         if reference not in self._code:
@@ -94,7 +108,9 @@ class Fingerprints:
         return self._code[reference]
 
     def data_key(self, spec: RunSpec) -> str:
-        """The key of the spec's dataset."""
+        """The key of the spec's dataset. An app brings its own."""
+        if spec.app:
+            return ""
         key = (spec.dataset, spec.dataset_cache_path)
         if key not in self._data_keys:
             self._data_keys[key] = data_key(spec.dataset, data_source(spec))
@@ -114,20 +130,20 @@ class Fingerprints:
 
     def _environment(self, spec: RunSpec) -> Environment:
         if spec.python:
-            if spec.python not in self._probed:
-                self._probed[spec.python] = _probe(spec)
-            return self._probed[spec.python]
+            if (key := (spec.python, bool(spec.app))) not in self._probed:
+                self._probed[key] = _probe(spec)
+            return self._probed[key]
         parts = parts_used(spec.framework)
         own = describe_environment([part for part in parts if part not in self._sources])
         self._sources |= own["sources"]
-        return {"versions": own["versions"], "sources": {part: self._sources[part] for part in parts}}
+        return own | {"sources": {part: self._sources[part] for part in parts}}
 
 
 _distributions_by_package = functools.cache(metadata.packages_distributions)
 
 
 def _probe(spec: RunSpec) -> Environment:
-    command = [interpreter(spec), "-P", "-m", "fltest.cell", "--probe"]
+    command = [*cell_command(spec), "--probe"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
         if done.returncode == 0:
@@ -135,7 +151,8 @@ def _probe(spec: RunSpec) -> Environment:
         reason = done.stderr.strip().rpartition("\n")[2]
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         reason = str(error)
+    needs = "NumPy, pydantic 2, psutil and safetensors" if spec.app else "FLTest"
     raise FLTestError(
         f"runs: python {spec.python} cannot run a cell ({reason}); it needs Python 3.11 or later "
-        "with FLTest installed, and its path is relative to the config"
+        f"with {needs} installed, and its path is relative to the config"
     )

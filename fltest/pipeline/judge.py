@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fltest._base.errors import FLTestError
 from fltest._base.files import write_atomically
-from fltest.audit.outcomes import audit_outcomes
+from fltest.audit.outcomes import audit_outcomes, check_outcomes
 from fltest.config.labels import Labeller
 from fltest.config.spec import aggregation_source, effective_settings, engine_name
 from fltest.pipeline.plan import KINDS, Cell, Plan
@@ -20,6 +20,10 @@ from fltest.testing.metamorphic import check_sweep
 from fltest.testing.pitfalls import find_pitfalls
 
 DATA_ERROR_FILE = "error.log"
+
+
+def _aggregation_of_app(record: CellRecord) -> str:
+    return "built-in" if record.audit and record.audit.is_built_in else "user"
 
 
 class Judge:
@@ -41,7 +45,7 @@ class Judge:
                 run_name=spec.run_name,
                 logical_key=spec.logical_key,
                 engine=engine_name(spec),
-                aggregation=aggregation_source(spec),
+                aggregation=_aggregation_of_app(record) if spec.app else aggregation_source(spec),
                 num_classes=spec.num_classes,
                 folder=cell.folder,
             )
@@ -84,6 +88,7 @@ class Judge:
             outcome.warnings += [f"this cell also stands for the run {name}, which is the same" for name in others]
             outcomes.append(outcome)
         outcomes = accept_known(outcomes, runs, testing.expected, metric, tolerance)
+        outcomes += check_outcomes(runs, Labeller(run.params for run in runs))
         return Report.model_validate(
             {
                 "title": f"{plan.config.name}: {kind}",

@@ -14,7 +14,7 @@ from fltest.cell.run import OS_ERROR_BASE, run_forked
 from fltest.cell.sandbox import ENVIRONMENT, PRELOAD
 from fltest.config.job import Job
 from fltest.config.spec import RunSpec, engine_of
-from fltest.pipeline.fingerprint import interpreter
+from fltest.pipeline.interpreter import cell_command
 from fltest.records.cells import LOG_FILE, SPEC_FILE
 
 # A repeat gets another hash seed, so that a result that depends on the order of a set shows.
@@ -64,7 +64,7 @@ class Launcher:
         seed = REPEAT_HASH_SEED if job.repeat else FIRST_HASH_SEED
         with (folder / LOG_FILE).open("wb") as log:
             return subprocess.call(
-                [interpreter(job.spec), "-P", "-m", "fltest.cell", "--lifeline", folder],
+                [*cell_command(job.spec), "--lifeline", folder],
                 stdin=self._lifeline.fileno(),
                 stdout=log,
                 stderr=log,

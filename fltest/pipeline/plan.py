@@ -38,11 +38,12 @@ class Cell:
     user_files: list[str]
     keep_trace: bool = False
     repeat: bool = False
+    place: str | None = None  # of a cell that is run alone, and not cached
 
     @property
     def folder(self) -> str:
         """Where its spec, log and record lie."""
-        return f"{RESULTS}/{'repeats' if self.repeat else 'cells'}/{self.name}"
+        return self.place or f"{RESULTS}/{'repeats' if self.repeat else 'cells'}/{self.name}"
 
     @property
     def metrics(self) -> str:
@@ -105,7 +106,7 @@ class Plan:
         self.command = command
         self._keep_trace = keep_trace
         self.stem = str(Path(output, config.name))
-        self._fingerprints = fingerprints or Fingerprints()
+        self._fingerprints = fingerprints or Fingerprints(config._source)
         space = Space(config)
         self.specs = specs_in(space)
         self.coverage = space.coverage()

@@ -49,7 +49,8 @@ class Overview:
                 self.runs.setdefault(run.run_id, run)
             for outcome in report.outcomes:
                 # A cell's audit stands in several reports, under labels that may differ.
-                name = outcome.status if outcome.test_type == "audit" else (outcome.name, outcome.detail)
+                is_of_cell = outcome.test_type in ("audit", "app")
+                name = (outcome.status, outcome.evidence.get("check")) if is_of_cell else (outcome.name, outcome.detail)
                 outcomes.setdefault((check_name(outcome), name, *outcome.evidence["run_ids"]), outcome)
         self.outcomes = list(outcomes.values())
         self.summary = summarise(self.outcomes)
@@ -63,6 +64,19 @@ class Overview:
             for outcome in self.outcomes
             if outcome.test_type == "audit" and outcome.status != "XPASS"
         }
+
+    @cached_property
+    def app_checks(self) -> dict[str, list[Outcome]]:
+        """The checks of each run's app, by run_id."""
+        grouped: dict[str, list[Outcome]] = {run_id: [] for run_id in self.runs}
+        for outcome in self.by_check.get("app", []):
+            grouped[outcome.evidence["run_ids"][0]].append(outcome)
+        return grouped
+
+    def status_of(self, run_id: str) -> str:
+        """The worst of a run's audit and its app's checks."""
+        audit = [self.audits[run_id]] if run_id in self.audits else []
+        return worst([outcome.status for outcome in (*audit, *self.app_checks[run_id])])
 
     @cached_property
     def by_check(self) -> dict[str, list[Outcome]]:
@@ -84,6 +98,12 @@ class Overview:
 
     def _advice(self, outcome: Outcome) -> str:
         runs = [self.runs[run_id] for run_id in outcome.evidence["run_ids"]]
+        if outcome.test_type == "app":
+            return f"change the app as said above, and run it again; its own output is in {runs[0].folder}/{LOG_FILE}"
+        if outcome.test_type == "audit" and "app" in runs[0].params:
+            if runs[0].status != "success":
+                return f"the app's own output is in {runs[0].folder}/{LOG_FILE}"
+            return f"the round's arrays are in {runs[0].folder}/{ARRAYS_FOLDER}; --strategy names another definition"
         if crashed := [run for run in runs if run.status != "success"]:
             return f"read {crashed[0].folder}/{LOG_FILE}; the cell is tried again on the next run"
         if runs[0].engine == TRACE_ENGINE:

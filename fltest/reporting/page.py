@@ -27,6 +27,12 @@ class Group:
     parity: Outcome | None = None
     status: str = "SKIP"
 
+    @property
+    def metrics(self) -> list[str]:
+        """Those that have a curve. A trace has none, and an app those that it reports."""
+        rounds = [metrics for run in self.runs for metrics in run.history.values()]
+        return [name for name in ("accuracy", "loss") if any(name in metrics for metrics in rounds)]
+
 
 def html_page(name: str, overview: Overview, folder: Path) -> str:
     """`folder` is where the page will lie; links to logs are relative to it."""
@@ -66,9 +72,9 @@ def html_page(name: str, overview: Overview, folder: Path) -> str:
 def _cell_statuses(overview: Overview) -> dict[str, str]:
     """The worst of the checks that are about that cell alone."""
     found = defaultdict(list)
-    for outcome in [*overview.audits.values(), *overview.by_check.get("determinism", [])]:
+    for outcome in overview.by_check.get("determinism", []):
         found[outcome.evidence["run_ids"][0]].append(outcome.status)
-    return {run_id: worst(found[run_id]) for run_id in overview.runs}
+    return {run_id: worst([overview.status_of(run_id), *found[run_id]]) for run_id in overview.runs}
 
 
 def _groups(overview: Overview, statuses: dict[str, str]) -> list[Group]:

@@ -65,7 +65,7 @@ def print_grid(
     stated = [
         f"{name} {show(value)}"
         for name, value in shared.items()
-        if name in (*_ALWAYS_STATED, "engine") or show(value) != show(written(DEFAULTS[name]))
+        if name in (*_ALWAYS_STATED, "engine") or name not in DEFAULTS or show(value) != show(written(DEFAULTS[name]))
     ]
     say(console, ", ".join(stated), "dim")
     knobs = [[show(params.get(name, "")) for name in varying] for params in settings[len(settings) - len(rows) :]]
@@ -80,7 +80,10 @@ def print_overview(console: Console, overview: Overview) -> None:
     """Print the runs, the checks, the failures by cause, and the verdict."""
     _print_runs(console, overview)
     for check, outcomes in overview.by_check.items():
-        _print_unfailed(console, check, outcomes)
+        if check == "app" and len(overview.runs) == 1:
+            _print_checklist(console, outcomes)
+        else:
+            _print_unfailed(console, check, outcomes)
     failures = overview.failures
     briefly = failures[:-MAX_LISTED]
     for failure in briefly[:MAX_ROWS]:
@@ -116,7 +119,7 @@ def _number(value: object) -> str:
 
 def _print_runs(console: Console, overview: Overview) -> None:
     def status(run: RunResult) -> str:
-        return overview.audits[run.run_id].status if run.run_id in overview.audits else "SKIP"
+        return overview.status_of(run.run_id)
 
     runs = sorted(overview.runs.values(), key=lambda run: (status(run) == "FAIL", status(run) == "INCONCLUSIVE"))
     extra = ("attack_success_rate", "per_client_acc_min", "reconstruction_psnr", "membership_inference_auc")
@@ -133,6 +136,17 @@ def _print_runs(console: Console, overview: Overview) -> None:
     print_grid(console, [run.params for run in runs], ["run", *metrics, "seconds", "audit"], rows)
     if len(runs) > MAX_ROWS:
         say(console, f"and {len(runs) - MAX_ROWS:,} more cells, in the HTML report and the CSV", "dim")
+
+
+def _print_checklist(console: Console, outcomes: list[Outcome]) -> None:
+    """One app's checks, a line each. Its failures follow in full."""
+    say(console)
+    for outcome in outcomes:
+        detail = outcome.evidence.get("cause") or outcome.detail
+        text = printable(f" {outcome.evidence['check']}: {detail}")
+        console.print(Text.assemble("[", status_text(outcome.status), "]", text), soft_wrap=True)
+        for warning in outcome.warnings:
+            say(console, f"{_INDENT}warning: {warning}", "yellow")
 
 
 def _print_unfailed(console: Console, check: str, outcomes: list[Outcome]) -> None:

@@ -33,6 +33,7 @@ def distinct_failures(plan: Plan) -> Iterator[tuple[Outcome, Case]]:
         outcomes = [
             o for o in failure.outcomes if o.test_type == "audit" or explained.isdisjoint(o.evidence["run_ids"])
         ]
+        outcomes = [outcome for outcome in outcomes if not specs[outcome.evidence["run_ids"][0]].app]
         if not outcomes:
             continue
         outcome = min(outcomes, key=cost)

@@ -34,12 +34,13 @@ def determinism(
         outcome = _compare(f"{run.run_name} {label(run.params)} :: twice", [run, repeat], metric, tolerance)
         outcome.evidence |= {"mode": "determinism", "run_ids": [run.run_id], "repeat_folder": repeat.folder}
         if run.status == repeat.status == "success":
-            _compare_weights(outcome, run, repeat, metric)
+            _compare_weights(outcome, run, repeat, outcome.evidence["metric"])
         outcomes.append(outcome)
     return outcomes
 
 
 def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -> Outcome:
+    metric = _metric_of_apps(group) if metric == "accuracy" and "app" in group[0].params else metric
     evidence: dict[str, Any] = {
         "mode": "cross_framework",
         "run_ids": [run.run_id for run in group],
@@ -68,11 +69,16 @@ def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -
     )
 
 
+def _metric_of_apps(group: list[RunResult]) -> str:
+    """An app may report no accuracy, and every run has weights."""
+    return next((name for name in ("accuracy", "loss") if any(name in run.final for run in group)), "gm_weight_sum")
+
+
 def _compare_weights(outcome: Outcome, run: RunResult, repeat: RunResult, metric: str) -> None:
     differing = [
         round
         for round, metrics in run.history.items()
-        if metrics["weights_digest"] != repeat.history[round]["weights_digest"]
+        if metrics["weights_digest"] != repeat.history.get(round, {}).get("weights_digest")
     ]
     outcome.evidence |= {"bit_identical": not differing, "first_differing_round": min(differing, default=None)}
     if not differing:
@@ -98,4 +104,6 @@ def _compare_weights(outcome: Outcome, run: RunResult, repeat: RunResult, metric
 def _why_bits_may_differ(run: RunResult) -> str | None:
     if run.params.get("reply_order") == "arrival":
         return "`reply_order: arrival`"
+    if "app" in run.params and run.engine == "simulator":
+        return "a server that sums replies as they arrive"
     return None if run.params.get("device", "cpu") == "cpu" else "a GPU"

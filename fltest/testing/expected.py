@@ -10,7 +10,7 @@ from fltest.testing.differential import cross_framework
 
 def _applies(entry: Expected, run: RunResult) -> bool:
     """An entry speaks of a framework's own class, and never of a user's code or of our formula."""
-    strategy = run.params["strategy"]
+    strategy = run.params.get("strategy", "")
     name = strategy if isinstance(strategy, str) else strategy["name"]
     return (entry.framework, entry.strategy, "built-in") == (run.framework, name, run.aggregation)
 

@@ -29,7 +29,8 @@ class _Found:
 
 def find_pitfalls(config: Config, specs: Sequence[RunSpec]) -> list[Pitfall]:
     """Every pitfall of this grid, each with YAML that clears it."""
-    found = [*_threats(specs), *_data(specs), *_blind_spots(specs)]
+    specs = [spec for spec in specs if not spec.app]  # its data, model and attacks are not the config's
+    found = [*_threats(specs), *_data(specs), *_blind_spots(specs)] if specs else []
     return [
         Pitfall(id=item.id, severity=item.severity, message=item.message, fragment=_fragment(config, item))
         for item in found

@@ -35,6 +35,8 @@ def exceeds(high: float, low: float, tolerance: float) -> bool:
 def chance_warnings(runs: Sequence[RunResult]) -> list[str]:
     """A warning if no run has learnt anything."""
     accuracies = [run.final.get("accuracy") for run in runs]
+    if not runs[0].num_classes:
+        return []
     chance = 1 / runs[0].num_classes
     if all(isinstance(accuracy, float) and accuracy <= chance + 0.03 for accuracy in accuracies):
         return [f"accuracy is no better than chance ({chance:.2g}), so agreement shows nothing"]

@@ -43,7 +43,7 @@ def cells_of_report(wildcards):
 def prepared_data(wildcards, *, repeat=False):
     """The file that is written last. A cached cell has no input, or new data would train it again."""
     cell = targets.cell_to_train(wildcards.cell, repeat=repeat)
-    return f"results/data/{cell.data_key}/{CHECKSUMS_FILE}" if cell else []
+    return f"results/data/{cell.data_key}/{CHECKSUMS_FILE}" if cell and cell.data_key else []
 
 
 # `start` always runs, so what takes its output runs too: also where a file is there, but damaged or out of date.

@@ -1,0 +1,1 @@
+"""A user's Flower app, run unchanged in one process."""

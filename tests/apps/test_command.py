@@ -1,0 +1,162 @@
+"""`fltest audit APP`, and an app as a cell of a config."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import FLOWER_APP, NUMPY_APP, command, edited_copy, processes_under, specs_of
+
+from fltest import ConfigError, read_report
+from fltest.cli import main
+
+TRAIN = "    received = message"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return edited_copy(NUMPY_APP, tmp_path / "apps" / "my [app]", {})
+
+
+def audit(*flags):
+    status = main(["audit", "apps/my [app]", *flags])
+    return status, read_report("reports/my [app]_audit.json")
+
+
+def listing(folder):
+    return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
+
+
+def test_one_command_writes_the_reports_and_leaves_the_app_alone(folder, tmp_path, capsys):
+    (folder.parent / "size.txt").write_text("40")
+    edited_copy(NUMPY_APP, folder, {"client.py": {"(40 +": "(int(open('../size.txt').read()) +"}})
+    before = listing(folder.parent)
+    status, report = audit(
+        "--nodes=3", "--rounds=2", "--run-config", "lr=0.1 strategy='Checkpointing( )'", "--keep-trace"
+    )
+    assert (status, report.summary["FAIL"], listing(folder.parent)) == (0, 0, before)
+    assert report.runs[0].params == {
+        **{"app": "apps/my [app]", "num_clients": 3, "num_rounds": 2, "seed": 786, "strategy": "Checkpointing"},
+        **{"run_config.lr": 0.1, "run_config.strategy": "Checkpointing( )"},
+    }
+    assert "PASS: 8 PASS, 1 SKIP" in capsys.readouterr().out
+    assert "the global model is used" in (tmp_path / "reports" / "my [app].html").read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["apps", "reports"]
+    assert main(["audit", "reports/my [app]_audit/trace"]) == 0
+
+
+def test_a_failed_probe_fails_the_run_everywhere(folder, tmp_path, capsys):
+    edited_copy(NUMPY_APP, folder, {"client.py": {'context.node_config["partition-id"]': "0"}})
+    status, report = audit()
+    assert (status, [cause.cause for cause in report.causes]) == (1, ["app/same_data"])
+    assert "✓ PASS" not in capsys.readouterr().out.split("audit: ")[0]
+    assert (tmp_path / "reports" / "my [app].junit.xml").read_text().count("<failure") == 1
+
+
+@pytest.mark.parametrize(
+    ("edits", "said"),
+    [
+        ({"client.py": {"def shard(": "def shard(("}}, "client.py, line 10: SyntaxError"),
+        ({"client.py": {TRAIN: f"    1 / 0\n{TRAIN}"}}, "client.py, line 30, in train: ZeroDivisionError"),
+        ({"client.py": {TRAIN: f"    raise SystemExit(3)\n{TRAIN}"}}, "line 30, in train: SystemExit"),
+        ({"client.py": {TRAIN: f"    __import__('ctypes').string_at(0)\n{TRAIN}"}}, "line 30, in train: client"),
+        ({"client.py": {"return Message(RecordDict(content), reply_to=message)": ""}}, "return a Message"),
+        ({"server.py": {'["lr"]': '["rate"]'}}, "server.py, line 12, in main: KeyError"),
+        ({"server.py": {"chosen.start(": "print(0)  # "}}, "in no round did a client send a model"),
+        ({"pyproject.toml": {"client:app": "klient:app"}}, "the app has no module klient"),
+        ({"pyproject.toml": {"client:app": "server:app"}}, "has no ClientApp called app"),
+        ({"pyproject.toml": {"FedAvg()": "FedAvg(min_train_nodes=3)"}}, "FedAvg waits for 3 nodes"),
+    ],
+)
+def test_a_broken_app_is_named_by_its_own_line(app, edits, said):
+    assert said in app(NUMPY_APP, edits, num_clients=2).error
+
+
+def test_a_missing_package_means_that_nothing_could_run(folder):
+    edited_copy(NUMPY_APP, folder, {"client.py": {"import numpy": "import absent"}})
+    status, report = audit()
+    assert status == 2
+    assert report.runs[0].error.startswith("client.py, line 3: ModuleNotFoundError")
+
+
+def test_a_hang_is_named_and_leaves_no_process(app, tmp_path):
+    hang = f"    import subprocess as s; s.run(['sleep', '999'], cwd={str(tmp_path)!r}, start_new_session=True)\n"
+    error = app(NUMPY_APP, {"client.py": {TRAIN: hang + TRAIN}}, timeout=5).error
+    assert error.startswith("client.py, line 30, in train: timed out after 5 s")
+    assert [process.pid for process in processes_under(tmp_path)] == [os.getpid()]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["apps"], "did you mean apps/my [app]?"),
+        (["absent"], "cannot open absent"),
+        (["apps/my [app]", "--run-config", "rl=1"], "the app has no 'rl'"),
+        (["apps/my [app]", "--run-config", "lr=fast"], "lr must be a number"),
+        (["apps/my [app]", "--run-config", "lr = 1"], "write key=value"),
+        (["apps/my [app]", "--python", "absent/python"], "cannot run a cell"),
+        (["apps/my [app]", "--strategy", "fedaverage"], "did you mean 'fedavg'"),
+        (["apps/my [app]", "--strategy", "absent.py:Mine"], "absent.py does not exist"),
+        (["apps/my [app]", "--timeout", "soon"], "timeout: must be a valid number"),
+    ],
+)
+def test_what_cannot_run_is_refused_in_one_line(words, said, capsys):
+    assert main(["audit", *words]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert said in line
+
+
+def test_an_environment_without_fltest_serves(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not any(word in path.name.lower() for word in ("fltest", "safetensors", "psutil", "torch", "snakemake")):
+            (packages / path.name).symlink_to(path)
+    assert subprocess.run(["env/bin/python", "-c", "import fltest"], capture_output=True).returncode
+    status, report = audit("--python", "env/bin/python")
+    assert (status, report.summary["PASS"]) == (0, 8)
+
+
+def test_lists_of_a_run_config_are_expanded_with_the_apps_own_types():
+    runs = [{"app": str(FLOWER_APP), "run_config": {"local-epochs": ["1", "3"]}}, "reference"]
+    specs = specs_of(run_config={"lr": ["0.1", "1e-1", "1"]}, runs=runs)
+    assert {spec.run_config for spec in specs if spec.app} == {
+        (("local-epochs", epochs), ("lr", lr)) for epochs in (1, 3) for lr in (0.1, 1.0)
+    }
+    assert len({spec.run_id for spec in specs}) == 5
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"runs": [{"app": str(FLOWER_APP), "model_name": "MLP"}]}, "model_name: it has no effect on the app"),
+        ({"runs": [{"app": str(FLOWER_APP), "framework": "nvflare"}]}, "runs on flwr, not nvflare"),
+        ({"runs": [{"app": str(FLOWER_APP), "name": "nvflare"}]}, "named after nvflare"),
+        ({"runs": [{"app": str(FLOWER_APP)}], "run_config": {"lr": ["1", "x"]}}, "lr must be a number"),
+        ({"run_config": {"lr": "1"}}, "only an app has one"),
+    ],
+)
+def test_a_config_that_misdescribes_an_app_is_refused(keys, said):
+    with pytest.raises(ConfigError, match=said):
+        specs_of(**keys)
+
+
+def test_code_from_outside_the_app_is_noted_for_the_cache(app, tmp_path):
+    (tmp_path / "library.py").touch()
+    imports = f"import sys; sys.path.append({str(tmp_path)!r}); import library, numpy"
+    assert list(app(NUMPY_APP, {"client.py": {"import numpy": imports}}).imported) == [str(tmp_path / "library.py")]
+
+
+def test_an_app_is_fuzzed_repeated_and_cached_by_its_source(folder):
+    config = {"run_config": {"lr": [0.1, 0.2]}, "runs": [{"app": "."}], "testing": {"determinism": {"enabled": True}}}
+    (folder / "grid.yaml").write_text(yaml.safe_dump(config))
+    done = command(folder, "diff", "grid.yaml")
+    assert (done.returncode, done.stdout.count("weights bit-identical")) == (0, 2), done.stdout + done.stderr
+    (folder / "grid.yaml").write_text(yaml.safe_dump(config) + "# a comment")
+    assert "4 cached, 0 to train" in command(folder, "plan", "grid.yaml").stdout
+    (folder / "mods.py").write_text("")
+    assert "0 cached, 4 to train" in command(folder, "plan", "grid.yaml").stdout
