@@ -1,0 +1,113 @@
+"""A job's sites as the probes use them: the script is started afresh in a fork, and given one recorded task."""
+
+import copy
+import importlib
+import os
+import pickle
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nvflare.apis.fl_constant import FLMetaKey
+from nvflare.app_common.executors.task_script_runner import TaskScriptRunner
+from nvflare.client.api_spec import CLIENT_API_KEY
+from nvflare.client.config import ConfigKey, TransferType
+from nvflare.client.in_process.api import TOPIC_GLOBAL_RESULT, TOPIC_LOCAL_RESULT, InProcessClientAPI
+
+from fltest._base.arrays import Weights
+from fltest.apps.calls import Answer, Call, Numbers, ReplayError, numbers_in
+from fltest.apps.forking import in_fork, patience
+from fltest.apps.randomness import seed_globals
+from fltest.apps.watching import watching
+from fltest.frameworks.nvflare.job.configs import with_flag
+from fltest.frameworks.nvflare.job.tasks import SiteCall, answer_in, dxo_in
+
+FROM_ARGUMENTS = "the argument --"
+_NUMERIC_FLAG = re.compile(r"(?:^|\s)--([\w-]+)[= ]\s*([-+.\de]+)(?=\s|$)")
+
+
+class _Answered(BaseException):
+    """Ends the script at its first result."""
+
+
+def as_call(recorded: SiteCall, round: int, seed: int) -> Call:
+    """Its settings are the numbers in the task's meta and in the script's arguments."""
+    dxo = dxo_in(pickle.loads(recorded.task))
+    settings = numbers_in(dxo.meta) if dxo else {}
+    for key, text in _NUMERIC_FLAG.findall(recorded.script.arguments if recorded.script else ""):
+        with suppress(ValueError):
+            settings[FROM_ARGUMENTS + key] = int(text) if text.isdecimal() else float(text)
+    return Call(
+        client=recorded.site,
+        round=round,
+        received=recorded.received,
+        settings=settings,
+        answer=recorded.answer,
+        seconds=recorded.seconds,
+        seed=seed,
+        request=recorded,
+    )
+
+
+class Sites:
+    """`seconds` is how long the whole job took, which covers a script's start."""
+
+    weight_name = FLMetaKey.NUM_STEPS_CURRENT_ROUND
+    weight_may_count_steps = evaluates_in_training = sites_hold_their_own_files = True
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def place(self, call: Call) -> str:
+        """The training script."""
+        return call.request.script.path if call.request.script else f"{call.client}'s executor"
+
+    def replay(self, call: Call, model: Weights, settings: Numbers, seed: int) -> Answer:
+        """Make the call again, without the site's filters."""
+        if call.request.script is None:
+            raise ReplayError("only a Python script on NVFlare's Client API can be called again")
+        for module in call.request.script.slow_imports:  # once, and not in each fork
+            importlib.import_module(module)
+        return in_fork(lambda: _run_script(call.request, model, settings, seed), patience(self._seconds))
+
+
+def _run_script(recorded: SiteCall, model: Weights, settings: Numbers, seed: int) -> Answer:
+    script, task = copy.deepcopy(recorded.script), pickle.loads(recorded.task)
+    assert script is not None
+    if dxo := dxo_in(task):
+        for name, array in model.items():
+            like = dxo.data[name]
+            dxo.data[name] = like.new_tensor(array) if hasattr(like, "new_tensor") else np.array(array)
+        dxo.meta.update({name: value for name, value in settings.items() if name in dxo.meta})
+        dxo.update_shareable(task)
+    for name, value in settings.items():
+        if name.startswith(FROM_ARGUMENTS):
+            script.arguments = with_flag(script.arguments, name.removeprefix(FROM_ARGUMENTS), value)
+    # The script's own model is wanted, and not its difference from the one received.
+    script.meta[ConfigKey.TASK_EXCHANGE][ConfigKey.TRANSFER_TYPE] = TransferType.FULL
+    api = InProcessClientAPI(script.meta)
+    api.init()
+    api.data_bus.put_data(CLIENT_API_KEY, api)
+    task.set_header(FLMetaKey.SITE_NAME, recorded.site)
+    api.event_manager.fire_event(TOPIC_GLOBAL_RESULT, task)
+    answers: list[Answer] = []
+    api.data_bus.subscribe([TOPIC_LOCAL_RESULT], lambda topic, result, bus: answers.append(answer_in(result, model)))
+    os.chdir(Path(script.folder).parents[2])  # the site's workspace
+    sys.path.insert(0, script.folder)
+    seed_globals(seed)
+    with watching(model) as observation, suppress(_Answered):
+        send = api.send
+
+        def send_and_stop(*arguments: Any, **options: Any) -> None:
+            send(*arguments, **options)
+            raise _Answered
+
+        api.send = send_and_stop
+        TaskScriptRunner(script.folder, script.path, script.arguments).run()
+    if not answers:
+        raise ReplayError(f"{script.path} ended without sending a result")
+    answers[0].observation = observation
+    return answers[0]

@@ -1,0 +1,92 @@
+"""Reading NVFlare's tasks and results, and the file in which a site records one call."""
+
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nvflare.apis.dxo import DataKind, from_shareable
+from nvflare.apis.fl_constant import FLMetaKey
+
+from fltest._base.arrays import Weights, to_numpy
+from fltest._base.files import write_atomically
+from fltest.apps.calls import Answer, numbers_in
+from fltest.apps.privacy import Passage
+
+SLOW_IMPORTS = ("torch._dynamo", "torchvision", "transformers", "sklearn", "pandas", "nvflare.client.tracking")
+NOT_TRAINING = ("validate", "submit_model")
+
+
+@dataclass
+class Script:
+    """How a site runs its training script. `meta` is what its Client API is told."""
+
+    path: str
+    folder: str
+    arguments: str
+    meta: dict[str, Any]
+    slow_imports: list[str]
+
+
+@dataclass
+class SiteCall:
+    """`task` is pickled, and `answer` is from before the site's filters."""
+
+    site: str
+    round: int
+    received: Weights
+    answer: Answer
+    seconds: float
+    task: bytes
+    round_header: Any
+    script: Script | None
+    passages: list[Passage] = field(default_factory=list)
+
+    def save(self, scratch: Path) -> None:
+        """For the cell's other processes."""
+        write_atomically(call_file(scratch, self.site), pickle.dumps(self))
+
+
+def call_file(scratch: Path, site: str) -> Path:
+    """Of the site's last call, until the server has read it."""
+    return scratch / "calls" / f"{site}.last"
+
+
+def arrays_in(params: Any) -> Weights:
+    """Copies, since NVFlare adds updates in place."""
+    found = {str(name): to_numpy(value)[0] for name, value in params.items()} if hasattr(params, "items") else {}
+    return {name: array.copy() for name, array in found.items() if array.dtype.kind in "biuf"}
+
+
+def dxo_in(shareable: Any) -> Any:
+    """None for a task or a result without one."""
+    try:
+        return from_shareable(shareable)
+    except (ValueError, TypeError, AttributeError):
+        return None
+
+
+def model_in(shareable: Any) -> Weights:
+    """Its weights or their differences, as they are."""
+    dxo = dxo_in(shareable)
+    return arrays_in(dxo.data) if dxo and dxo.data_kind in (DataKind.WEIGHTS, DataKind.WEIGHT_DIFF) else {}
+
+
+def whole_model(update: Weights, received: Weights) -> Weights:
+    """The model that a difference stands for."""
+    fits = {name for name, array in update.items() if name in received and received[name].shape == array.shape}
+    return {name: received[name] + array if name in fits else array for name, array in update.items()}
+
+
+def answer_in(result: Any, received: Weights) -> Answer:
+    """A site's result."""
+    dxo, arrays = dxo_in(result), model_in(result)
+    meta = dxo.meta if dxo else {}
+    is_update = bool(dxo) and dxo.data_kind == DataKind.WEIGHT_DIFF
+    metrics = dxo.data if dxo and dxo.data_kind == DataKind.METRICS else meta.get(FLMetaKey.INITIAL_METRICS)
+    return Answer(
+        arrays=whole_model(arrays, received) if is_update else arrays,
+        weight=numbers_in(meta).get(FLMetaKey.NUM_STEPS_CURRENT_ROUND),
+        metrics=numbers_in(metrics if isinstance(metrics, dict) else {"metric": metrics}),
+        was_update=is_update,
+    )

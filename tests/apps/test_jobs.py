@@ -1,0 +1,105 @@
+"""NVFlare jobs, on its real simulator. Mistakes that do not hide each other share a job, as each takes a while."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import FIXTURES, NVFLARE_JOB, edited_copy, failures, remarks, unjudged
+
+NUMPY_JOB = FIXTURES / "apps" / "numpy_job"
+MISTAKES = {
+    "same_data": {'load(int(flare.get_site_name().removeprefix("site-")))': "load(1)"},
+    "wrong_example_count": {"len(training[0])": "len(test[0])"},
+    "state_not_sent": {"model.state_dict()": "{n: p.detach() for n, p in model.named_parameters()}"},
+    "evaluation_ignores_model": {"loss_of(model, *test)": "loss_of(Net(), *test)"},
+    "setting_ignored": {"fit(model, *training, lr)": "fit(model, *training, 0.02)"},
+    "global_model_ignored": {"model.load_state_dict(received.params)": "pass"},
+    "update_not_sent": {"params=model.state_dict()": "params=received.params"},
+}
+LENIENT = {"load_state_dict(received.params)": "load_state_dict(received.params, strict=False)"}
+
+
+def test_the_example_passes(app):
+    record = app(NVFLARE_JOB, num_clients=3, num_rounds=2, run_config={"lr": 0.02})
+    assert (failures(record), unjudged(record)) == ([], [])
+    assert {check.status for check in record.audit.checks} == {"PASS"}
+    assert (record.params["num_clients"], record.params["num_rounds"], record.params["strategy"]) == (3, 2, "fedavg")
+
+
+def test_five_mistakes_in_one_job_are_each_named(app):
+    causes = list(MISTAKES)[:5]
+    edits = {old: new for cause in causes for old, new in MISTAKES[cause].items()}
+    record = app(NVFLARE_JOB, {"client.py": edits | LENIENT}, num_rounds=2)
+    assert failures(record) == causes
+    assert remarks(record).count("client.py: ") == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_each_mistake_alone(app, cause):
+    edits = MISTAKES[cause] | (LENIENT if cause == "state_not_sent" else {})
+    assert failures(app(NVFLARE_JOB, {"client.py": edits})) == [cause]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("edits", "said"),
+    [
+        (
+            {
+                "recipes.fedavg import FedAvgRecipe": "recipes.fedopt import FedOptRecipe",
+                "FedAvgRecipe(": "FedOptRecipe(optimizer_args={'path': 'torch.optim.SGD', "
+                "'args': {'lr': 0.8, 'momentum': 0.5}, 'config_type': 'dict'},",
+            },
+            "is judged as fedavgm(eta=0.8, beta=0.5)",
+        ),
+        ({"num_rounds=3,": "num_rounds=3, launch_external_process=True,"}, "depends on the argument --lr"),
+        ({"num_rounds=3,": "num_rounds=3, params_transfer_type='DIFF',"}, "another model gives another reply"),
+        ({"num_rounds=3,": "num_rounds=3, aggregation_weights={'site-1': 5.0},"}, "is judged as fedavg"),
+    ],
+    ids=["FedOpt", "external process", "differences", "site weights"],
+)
+def test_other_recipes_pass(app, edits, said):
+    record = app(NVFLARE_JOB, {"job.py": edits})
+    assert (failures(record), unjudged(record)) == ([], [])
+    assert said in remarks(record)
+
+
+def test_an_exported_job_with_an_aggregator_and_filters_of_its_own(app, tmp_path):
+    source = edited_copy(NUMPY_JOB, tmp_path / "source", {"job.py": {"parts = {}": "parts = OWN_PARTS"}})
+    subprocess.run([sys.executable, "-E", "job.py", "--export-to", tmp_path / "exported"], cwd=source, check=True)
+    (meta,) = (tmp_path / "exported").glob("*/meta.json")
+    assert json.loads(meta.read_text())["min_clients"] == 3
+    record = app(meta.parent, {"client.py": {"start = received.params": "start = {'w': np.zeros(300)}"}})
+    assert failures(record) == ["order_dependent", "global_model_ignored", "noise_missing"]
+    assert "largest value" in remarks(record)
+
+
+def test_a_script_that_sends_no_update_is_named(app):
+    record = app(NUMPY_JOB, {"client.py": {'{"w": weights}': "start"}})
+    assert failures(record) == ["update_not_sent"]
+
+
+@pytest.mark.slow
+def test_the_numpy_job_passes(app):
+    record = app(NUMPY_JOB)
+    assert (failures(record), unjudged(record)) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("edits", "keys", "said"),
+    [
+        ({"client.py": {"    start = ": "    1 / 0\n    start = "}}, {}, "client.py, line 11: ZeroDivisionError"),
+        ({"job.py": {"import argparse": "import absent"}}, {}, "job.py, line 1: ModuleNotFoundError"),
+        ({"job.py": {"job.simulator_run(": "print(job)  # "}}, {}, "ended without running or exporting"),
+        pytest.param(
+            {"client.py": {"    start = ": "    __import__('time').sleep(999)\n    start = "}},
+            {"timeout": 40},
+            "client.py, line 11: timed out after 40 s",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_broken_job_is_named_by_its_own_line(app, edits, keys, said):
+    assert said in app(NUMPY_JOB, edits, **keys).error
