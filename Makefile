@@ -41,6 +41,7 @@ format: install
 benchmark: install
 	$(OFFLINE) $(BIN)/python benchmarks/audit.py
 	$(OFFLINE) $(BIN)/python benchmarks/speed.py
+	$(OFFLINE) $(BIN)/python benchmarks/apps.py
 
 pins:
 	$(BIN)/python -m pip list --format freeze --exclude fltest --exclude pip > constraints.txt
