@@ -6,25 +6,40 @@ import pytest
 from helpers import FIXTURES
 
 from fltest import FLTestError, read_cell, read_report
+from fltest.records.stored import is_intact
 from fltest.reporting.overview import Overview
 from fltest.reporting.page import html_page
+from fltest.trace.reader import Trace
 
 VERSION_1 = FIXTURES / "format_1"
-CELLS = sorted(VERSION_1.glob("results/cells/*/*.json"))
-REPORTS = sorted(VERSION_1.glob("reports/*.json"))
 
 
-def test_version_1_opens_whole():
-    assert (len(CELLS), len(REPORTS)) == (4, 3)
-    for read, files in ((read_cell, CELLS), (read_report, REPORTS)):
+@pytest.mark.parametrize(("version", "counts"), [(1, (4, 3)), (2, (5, 5))])
+def test_each_version_opens_whole(version, counts):
+    folder = FIXTURES / f"format_{version}"
+    cells, reports = list(folder.glob("results/cells/*/*.json")), list(folder.glob("reports/*.json"))
+    assert (len(cells), len(reports)) == counts
+    for read, files in ((read_cell, cells), (read_report, reports)):
         for file in files:
             assert read(file).model_dump(mode="json", exclude_unset=True) == json.loads(file.read_bytes())
+            assert is_intact(file)
 
 
-def test_version_1_still_renders(tmp_path):
-    page = html_page("stored", Overview([read_report(file) for file in REPORTS]), tmp_path)
+@pytest.mark.parametrize(("version", "shown"), [(1, "rounds_monotonic"), (2, "the plain mean")])
+def test_each_version_still_renders(tmp_path, version, shown):
+    reports = sorted(FIXTURES.glob(f"format_{version}/reports/*.json"))
+    page = html_page("stored", Overview([read_report(file) for file in reports]), tmp_path)
     assert "weighted by examples" in page
-    assert "rounds_monotonic" in page
+    assert shown in page
+
+
+def test_a_stored_trace_opens_whole():
+    (round,) = Trace(FIXTURES / "format_2" / "trace").rounds()
+    assert [(reply.client, reply.weight, reply.arrays["w"].tolist()) for reply in round.replies] == [
+        (0, 3, [2, 2, 2]),
+        ("site b", 1, [6, 2, -2]),
+    ]
+    assert (round.model["w"].tolist(), round.result["w"].tolist(), round.result["count"]) == ([1, 2, 3], [3, 2, 1], 4)
 
 
 @pytest.mark.parametrize(
