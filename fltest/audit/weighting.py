@@ -62,8 +62,9 @@ def explain_shares(fit: Fit, expected: np.ndarray, round: Round) -> tuple[str, s
     def proportional_to(weights: np.ndarray) -> bool:
         return bool(weights.sum() and np.allclose(found, weights / weights.sum(), rtol=0, atol=close))
 
-    if np.allclose(found, expected, rtol=0, atol=close) and abs(fit.leftover) < close:
-        return None
+    if np.allclose(found, expected, rtol=0, atol=close):
+        message = f"{fit.leftover:.3g} times the previous global model was added, as when models are taken for updates"
+        return None if abs(fit.leftover) < close else ("previous_model_added", message)
     if abs(found.sum() - 1) > 1e-3:
         if abs(found.sum() + fit.leftover - 1) < 1e-3 and 0 < fit.leftover < 1:
             return "earlier_round_mixed_in", (

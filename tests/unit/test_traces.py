@@ -184,3 +184,12 @@ def test_a_float16_step_whose_product_underflows_is_no_alarm(eta, status):
     recorder.reply(1, 0, [model], [sent], 1)
     recorder.aggregate(1, [model + eta * (0.1 * delta) / (np.sqrt(0.01 * delta**2) + 1e-3)])
     assert audit("--strategy", "fedadam")[1].status == status
+
+
+def test_models_taken_for_updates_are_named():
+    recorder, (model, *replies) = Recorder("trace"), np.random.default_rng(0).normal(size=(3, 50))
+    recorder.initial(model)
+    for client, sent in enumerate(replies):
+        recorder.reply(1, client, model, sent, 1 + client)
+    recorder.aggregate(1, model + np.average(replies, axis=0, weights=[1, 2]))
+    assert audit()[1].evidence["cause"] == "previous_model_added"
