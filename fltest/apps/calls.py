@@ -26,6 +26,7 @@ class Examples:
 class ModelTensor:
     """A tensor of a torch module that ran, after the call."""
 
+    module: int  # its place among those that ran
     name: str
     value: np.ndarray
     is_parameter: bool

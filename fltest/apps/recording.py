@@ -36,6 +36,7 @@ class RoundRecorder:
         self._open: tuple[Round, Server] | None = None
         self._metrics: Metrics = {}
         self._reported = ReportedMetrics()
+        self._unseen: list[int] = []
         self._has_kept_arrays = False
         self._seconds = 0.0
 
@@ -79,11 +80,19 @@ class RoundRecorder:
                 write_failing_round(self._scratch / KEPT_FOLDER / ARRAYS_FOLDER, round, audit.expected)
         if self._job.keep_trace and result:
             write_round(self._scratch / TRACE_FOLDER, replace(round, result=audit.view(result)))
+        self._seconds += time.perf_counter() - start
+        self._advance(result)
+
+    def end_unseen(self, result: Weights) -> None:
+        """A round in which no model came back that FLTest can read."""
+        self._unseen.append(self.number)
+        self._advance(result or None)
+
+    def _advance(self, result: Weights | None) -> None:
         self.model, self.number = result, self.number + 1
         model = result or {}
         total = sum(float(model[name][np.isfinite(model[name])].sum(dtype=np.float64)) for name in float_names(model))
         self._metrics = {"weights_digest": digest(model) if result else "not seen", "gm_weight_sum": total}
-        self._seconds += time.perf_counter() - start
         self._save()
 
     def evaluation(self, answers: Sequence[Answer], reported: Numbers, place: str) -> None:
@@ -98,6 +107,7 @@ class RoundRecorder:
     def _save(self) -> None:
         self._status.add_round(self.number - 1, self._metrics)
         whole = Audit(checks=self._reported.checks(), seconds=self._seconds)
+        whole.inconclusive = dict.fromkeys(self._unseen, "no reply holds a readable model, as under secure aggregation")
         whole.is_built_in = all(audit.server.is_built_in for audit in self._audits)
         for part in (audit.audit() for audit in self._audits):
             for finding in part.findings:

@@ -12,6 +12,7 @@ from fltest.apps.laws import Aggregate, Laws
 from fltest.audit.auditor import Auditor
 from fltest.records.findings import Audit, Finding
 from fltest.strategies import STRATEGIES, Strategy
+from fltest.strategies.fixed_clipping import FixedClipping
 from fltest.trace.format import TRACE_VERSION, Header
 
 _NAMES = {definition: name for name, definition in STRATEGIES.items()}
@@ -26,6 +27,7 @@ class Server:
     definition: Strategy | None = None  # of the framework's class that it is, or that it extends
     is_built_in: bool = False  # the framework's own code aggregates, so the definition holds
     sends_global_model: bool = False  # no code of the user's chooses what each client gets
+    clients_clip: bool = False  # so it is no news that the server had nothing to clip
     trainable: Sequence[str] | None = None
     left_out: Callable[[str], object] = lambda name: False  # tensors that it is set not to aggregate
 
@@ -133,6 +135,8 @@ class StrategyAudit:
         audit, place = auditor.audit.model_copy(deep=True), self.server.place
         findings, audit.finding, audit.later_findings = audit.findings, None, []
         audit.inconclusive |= self._unjudged
+        if self.server.clients_clip:
+            audit.warnings = [text for text in audit.warnings if FixedClipping.when_idle not in text]
         if self.laws:
             findings = self._without_definition(self.laws, audit, findings)
         elif not self._override:

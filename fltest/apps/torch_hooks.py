@@ -115,10 +115,12 @@ class TorchWatcher(ExitStack):
         observation.is_whole_public_dataset = any(
             type(loader.dataset).__module__.startswith("torchvision.") for loader in training
         )
-        for module in dict.fromkeys(batch.module for batch in trained):
+        for place, module in enumerate(dict.fromkeys(batch.module for batch in trained)):
             parameters = dict(module.named_parameters(remove_duplicate=False))
             for name, value in _tensors(module).items():
                 before = self._before[module].get(name, np.zeros(0))
                 has_changed = not np.array_equal(before, value, equal_nan=True)
                 began_untrained = not before.any() or bool((before == 1).all())
-                observation.tensors.append(ModelTensor(name, value, name in parameters, has_changed, began_untrained))
+                observation.tensors.append(
+                    ModelTensor(place, name, value, name in parameters, has_changed, began_untrained)
+                )

@@ -18,8 +18,8 @@ def _is_among(tensor: ModelTensor, arrays: Iterable[np.ndarray]) -> bool:
     )
 
 
-def _layer(tensor: ModelTensor) -> str:
-    return tensor.name.rpartition(".")[0]
+def _layer(tensor: ModelTensor) -> tuple[int, str]:
+    return tensor.module, tensor.name.rpartition(".")[0]
 
 
 def _listed(tensors: list[ModelTensor]) -> str:
@@ -42,13 +42,16 @@ def check_state_sent(prober: Prober, calls: Sequence[Call]) -> Verdict:
     unkept = [tensor for tensor in unsent if not _is_among(tensor, answer.kept)]
     if not unkept:
         return Verdict("PASS", f"the client keeps {_listed(unsent)} in its own state, and sends the rest")
+    # A teacher, or a model of the client's own, has no tensor in the reply.
+    shared = {tensor.module for tensor in changed if not any(tensor is one for one in unsent)}
     personal = {_layer(tensor) for tensor in unsent if tensor.is_parameter}
     # A script that runs through all rounds keeps its tensors unseen, so there only the server's own are missed.
     can_see_memory = not prober.clients.evaluates_in_training
     lost = [
         tensor
         for tensor in unkept
-        if _layer(tensor) not in personal
+        if tensor.module in shared
+        and _layer(tensor) not in personal
         and (any(tensor.name in call.received for call in calls) or (can_see_memory and tensor.began_untrained))
     ]
     if lost:

@@ -63,6 +63,11 @@ def test_an_optimizer_on_another_model_is_seen_although_batchnorm_moves(app):
     assert "build the optimizer on the model" in remarks(record)
 
 
+def test_a_teacher_whose_statistics_move_is_no_unsent_state(app):
+    teacher = {"    model.train()": "    teacher = Net()", "(model(x), y).back": "(model(x) + teacher(x) / 9, y).back"}
+    assert failures(app(FLOWER_APP, {"task.py": teacher})) == []
+
+
 def test_statistics_that_are_dropped_are_named(app):
     record = app(FLOWER_APP, dict(zip(("client_app.py", "server_app.py"), PARAMETERS_ONLY, strict=True)))
     assert failures(record) == ["state_not_sent"]

@@ -130,3 +130,37 @@ def test_a_privacy_mod_is_held_to_its_claim(strategy, text, mods, causes, said):
 def test_a_mod_hides_no_mistake_of_the_client(app):
     edits = {"mods=[]": "mods=[__import__('mods').noising(0.01, float)]", "Record(trained)": "Record(received)"}
     assert failures(app(NUMPY_APP, {"client.py": edits})) == ["update_not_sent"]
+
+
+def test_a_strategy_may_use_up_its_replies(app):
+    edits = {"strategies.py": {"ndarrays() for reply in replies]": "ndarrays(keep_input=False) for reply in replies]"}}
+    assert failures(app(NUMPY_APP, edits, run_config={"strategy": "Rule(mean)"})) == []
+
+
+@pytest.mark.parametrize(("order", "causes"), [("list", []), ("sorted", ["order_dependent"])])
+def test_a_legacy_strategy_is_replayed_too(app, order, causes):
+    mine = f"""
+from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
+import numpy as np
+class Mine(FedProx):
+    def aggregate_fit(self, round, results, failures):
+        counts = {order}(result.num_examples for _, result in results)
+        layers = zip(*(parameters_to_ndarrays(result.parameters) for _, result in results))
+        return ndarrays_to_parameters([np.average(layer, axis=0, weights=counts) for layer in layers]), {{}}
+def average("""
+    assert failures(app(LEGACY_APP, {"server.py": {"def average(": mine, "= FedProx(": "= Mine("}})) == causes
+
+
+def test_rounds_under_secure_aggregation_are_neither_passed_nor_failed(app):
+    main = """from flwr.server import LegacyContext, workflow
+app = ServerApp()
+@app.main()
+def main(grid, context):
+    parts = server_fn(context)
+    secure = workflow.DefaultWorkflow(fit_workflow=workflow.SecAggPlusWorkflow(3, 2))
+    secure(grid, LegacyContext(context=context, config=parts.config, strategy=parts.strategy))"""
+    mods = {"client_fn=client_fn": "client_fn=client_fn, mods=[secaggplus_mod]"}
+    mods["import torch"] = "import torch\nfrom flwr.client.mod import secaggplus_mod"
+    record = app(LEGACY_APP, {"server.py": {"app = ServerApp(server_fn=server_fn)": main}, "client.py": mods})
+    assert (failures(record), unjudged(record)) == ([], [1, 2])
+    assert "another model gives another reply" in remarks(record)

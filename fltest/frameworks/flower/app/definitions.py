@@ -46,6 +46,7 @@ def describe_strategy(strategy: Any, replies: int) -> Server:
         place=place_of(strategy),
         definition=definition,
         is_built_in=definition is not None and replaced <= _HARMLESS,
+        clients_clip="ClientSide" in _parent(strategy).__name__,
         sends_global_model=replaced.isdisjoint(_CHOOSE_MODELS) and _parent(strategy).__name__ != "Strategy",
     )
 

@@ -138,14 +138,12 @@ class ServerListener:
         return self._prepare(strategy, method, given)
 
     def _aggregate(self, strategy: Any, method: Any, given: inspect.BoundArguments) -> Any:
-        if not self._trained:
-            return method(*given.args, **given.kwargs)
         key = list(given.arguments)[1]
         is_legacy, items = hasattr(strategy, "aggregate_fit"), list(given.arguments[key])
         if is_legacy:  # they come in the order of a set of futures
             items = self.in_arrival_order(items, lambda pair: pair[0].node_id)
         given.arguments[key] = items
-        unchanged = self._recorder.model or self._trained[0].received
+        unchanged = self._recorder.model or (self._trained[0].received if self._trained else {})
 
         def model_of(returned: Any) -> Weights:
             arrays = returned[0] if returned else None
@@ -153,16 +151,23 @@ class ServerListener:
 
         def replay(replies: Sequence[Reply]) -> Replayed:
             given.arguments[key], read = (_legacy_results if is_legacy else _messages)(items, replies)
-            before = read()
-            return Replayed(model_of(method(*given.args, **given.kwargs)), read() != before)
+            before, model = read(), model_of(method(*given.args, **given.kwargs))
+            # `keep_input=False` empties a record to save memory, and changes no array.
+            return Replayed(
+                model, any(new and digest(new) != digest(old) for old, new in zip(before, read(), strict=True))
+            )
 
-        self._is_aggregating = True
+        is_seen, self._is_aggregating = bool(self._trained), True
         try:
-            self._begin(strategy, describe_strategy(strategy, len(self._trained)), replay)
+            if is_seen:
+                self._begin(strategy, describe_strategy(strategy, len(self._trained)), replay)
             returned = method(*given.args, **given.kwargs)
         finally:
             self._is_aggregating = False
-        self._recorder.end(model_of(returned))
+        if is_seen:
+            self._recorder.end(model_of(returned))
+        elif self._clients.calls["train"]:
+            self._recorder.end_unseen(model_of(returned))
         return returned
 
     def _aggregate_evaluation(self, strategy: Any, method: Any, given: inspect.BoundArguments) -> Any:
@@ -183,17 +188,17 @@ class ServerListener:
         return returned
 
 
-def _messages(messages: list[Any], replies: Sequence[Reply]) -> tuple[list[Any], Callable[[], list[str]]]:
+def _messages(messages: list[Any], replies: Sequence[Reply]) -> tuple[list[Any], Callable[[], list[Weights]]]:
     """The real messages with these arrays and in this order, and a function that reads those arrays again."""
     by_client = {message.metadata.src_node_id - FIRST_NODE: message for message in messages}
     chosen = {reply.client: by_client.pop(reply.client) for reply in replies}
     records = [put_model(chosen[reply.client], reply.arrays) for reply in replies]
-    return [*chosen.values(), *by_client.values()], lambda: [digest(arrays_in(record)) for record in records]
+    return [*chosen.values(), *by_client.values()], lambda: list(map(arrays_in, records))
 
 
-def _legacy_results(results: list[Any], replies: Sequence[Reply]) -> tuple[list[Any], Callable[[], list[str]]]:
+def _legacy_results(results: list[Any], replies: Sequence[Reply]) -> tuple[list[Any], Callable[[], list[Weights]]]:
     by_client = {proxy.node_id - FIRST_NODE: (proxy, result) for proxy, result in results}
     made = [ndarrays_to_parameters(list(reply.arrays.values())) for reply in replies]
     for reply, parameters in zip(replies, made, strict=True):
         by_client[reply.client][1].parameters = parameters
-    return [by_client[reply.client] for reply in replies], lambda: [digest(arrays_of_parameters(one)) for one in made]
+    return [by_client[reply.client] for reply in replies], lambda: list(map(arrays_of_parameters, made))
