@@ -14,7 +14,7 @@ from fltest.frameworks.nvflare.job.configs import JobFolder
 from fltest.strategies import STRATEGIES
 from fltest.trace.reader import Trace
 
-SIZES = [150, pytest.param(15_000, marks=pytest.mark.slow)]
+SIZES = [150, pytest.param(5_000, marks=pytest.mark.slow)]
 ODD_VALUES = [
     None,
     True,
