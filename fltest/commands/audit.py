@@ -75,7 +75,7 @@ def audit(arguments: Namespace) -> int:
 def _audit_trace(arguments: Namespace, name: str) -> tuple[RunResult, list[Outcome]]:
     if given := [flag for flag in (*_APP_FLAGS, "run_config", "keep_trace") if getattr(arguments, flag)]:
         raise FLTestError(f"--{given[0].replace('_', '-')} is for an app, and {arguments.folder} is a recorded trace")
-    strategy, trace = _strategy(arguments.strategy or "fedavg"), Trace(Path(arguments.folder))
+    strategy, trace = _strategy("fedavg" if arguments.strategy is None else arguments.strategy), Trace(Path(arguments.folder))
     check_writable(Path(arguments.output))
     run = audit_trace(trace, strategy.definition(str(Path.cwd())), name, {"strategy": strategy.written()})
     return run, audit_outcomes([run], lambda params: f"against {show(params['strategy'])}")
@@ -85,7 +85,7 @@ def _audit_app(arguments: Namespace, place: Path) -> tuple[RunResult, list[Outco
     """One cell, never cached: an app may read data that FLTest cannot see."""
     entry: dict[str, Any] = {key: getattr(arguments, flag) for flag, key in _APP_FLAGS.items()}
     entry |= {"app": arguments.folder, "run_config": _run_config(arguments.run_config or [])}
-    entry["strategy"] = arguments.strategy and _strategy(arguments.strategy).written()
+    entry["strategy"] = None if arguments.strategy is None else _strategy(arguments.strategy).written()
     if arguments.python and "/" not in arguments.python:
         entry["python"] = shutil.which(arguments.python) or arguments.python
     try:

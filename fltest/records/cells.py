@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
+from fltest._base.errors import FLTestError
 from fltest.records.findings import Audit
 from fltest.records.stored import FORMAT_VERSION, Record, read_stored
 
@@ -47,13 +48,14 @@ class CellRecord(Record):
                 raise ValueError("a successful run lacks a round")
             if not all("weights_digest" in metrics for metrics in (self.final, *self.history.values())):
                 raise ValueError("a round lacks its metrics")
-            names = ("accuracy", "loss", "gm_weight_sum") if "dataset" in self.params else ()
-            for metrics in (self.final, *self.history.values()):
-                if wrong := [name for name in names if isinstance(metrics.get(name, ""), str)]:
-                    raise ValueError(f"a round's {wrong[0]} is missing or no number")
         return self
 
 
 def read_cell(path: str | Path) -> CellRecord:
     """Open a stored `metrics.json` or `failure.json`."""
-    return read_stored(CellRecord, path)
+    record = read_stored(CellRecord, path)
+    names = ("accuracy", "loss", "gm_weight_sum") if record.status == "success" and "dataset" in record.params else ()
+    for metrics in (record.final, *record.history.values()):
+        if wrong := [name for name in names if isinstance(metrics.get(name, ""), str)]:
+            raise FLTestError(f"{path} is damaged: a round's {wrong[0]} is missing or no number")
+    return record
