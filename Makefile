@@ -17,10 +17,10 @@ run: install
 	$(BIN)/snakemake --cores all --quiet rules host progress
 
 test: install
-	$(OFFLINE) $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(OFFLINE) $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2
 
 test-slurm: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(OFFLINE) scripts/slurm_check.sh

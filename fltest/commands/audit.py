@@ -75,7 +75,10 @@ def audit(arguments: Namespace) -> int:
 def _audit_trace(arguments: Namespace, name: str) -> tuple[RunResult, list[Outcome]]:
     if given := [flag for flag in (*_APP_FLAGS, "run_config", "keep_trace") if getattr(arguments, flag)]:
         raise FLTestError(f"--{given[0].replace('_', '-')} is for an app, and {arguments.folder} is a recorded trace")
-    strategy, trace = _strategy("fedavg" if arguments.strategy is None else arguments.strategy), Trace(Path(arguments.folder))
+    strategy, trace = (
+        _strategy("fedavg" if arguments.strategy is None else arguments.strategy),
+        Trace(Path(arguments.folder)),
+    )
     check_writable(Path(arguments.output))
     run = audit_trace(trace, strategy.definition(str(Path.cwd())), name, {"strategy": strategy.written()})
     return run, audit_outcomes([run], lambda params: f"against {show(params['strategy'])}")

@@ -20,6 +20,7 @@ MISTAKES = {
 LENIENT = {"load_state_dict(received.params)": "load_state_dict(received.params, strict=False)"}
 
 
+@pytest.mark.slow
 def test_the_example_passes(app):
     record = app(NVFLARE_JOB, num_clients=3, num_rounds=2, run_config={"lr": 0.02})
     assert (failures(record), unjudged(record)) == ([], [])
@@ -76,6 +77,7 @@ def test_an_exported_job_with_an_aggregator_and_filters_of_its_own(app, tmp_path
     assert "largest value" in remarks(record)
 
 
+@pytest.mark.slow
 def test_a_script_that_sends_no_update_is_named(app):
     record = app(NUMPY_JOB, {"client.py": {'{"w": weights}': "start"}})
     assert failures(record) == ["update_not_sent"]

@@ -24,6 +24,7 @@ def test_own_data_model_hooks_aggregator_and_backend_through_the_python_entry_po
     assert result.runs[0].final["accuracy"] > 0.7
 
 
+@pytest.mark.slow
 def test_pairwise_search_finds_a_wrong_strategy_and_shrinking_reduces_it(own_code, tmp_path):
     done = command(tmp_path, "diff", own_code / "search.yaml")
     assert done.returncode == 1

@@ -51,6 +51,7 @@ def three_way(tmp_path_factory):
     return folder
 
 
+@pytest.mark.xdist_group("three_way")
 def test_the_frameworks_agree_and_both_engines_give_the_same_bits(three_way):
     report = read_report(three_way / "reports" / "test_differential.json")
     assert report.summary == {"PASS": 6, "FAIL": 0, "SKIP": 0}
@@ -61,6 +62,7 @@ def test_the_frameworks_agree_and_both_engines_give_the_same_bits(three_way):
     assert set(flower[2]) >= {"accuracy", "loss", "gm_weight_sum", "weights_digest"}
 
 
+@pytest.mark.xdist_group("three_way")
 def test_clients_ran_in_processes_of_their_own_without_the_slow_imports(three_way):
     processes = [set(json.loads(file.read_text())) for file in (three_way / "modules").iterdir()]
     assert sum("ray.actor" in modules for modules in processes) == 1
@@ -68,11 +70,13 @@ def test_clients_ran_in_processes_of_their_own_without_the_slow_imports(three_wa
     assert not any(modules & {"torchvision", "torch._dynamo", "pandas"} for modules in processes)
 
 
+@pytest.mark.xdist_group("three_way")
 def test_nothing_is_written_in_the_home_folder(three_way):
     assert not list((three_way / "home").iterdir())
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.xdist_group("three_way")
 def test_nothing_beyond_loopback_is_contacted(three_way):
     addresses = set(
         re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (three_way / "connections").read_text())
@@ -82,6 +86,7 @@ def test_nothing_beyond_loopback_is_contacted(three_way):
     assert addresses - {"10.255.255.255"} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("framework", "strategy"), [("flwr_legacy", "krum"), ("nvflare", "fedavgm")])
 def test_the_legacy_api_and_the_fedopt_recipe_give_the_same_bits_on_both_engines(cell, framework, strategy):
     keys = {**HOOKS, "strategy": strategy, "num_clients": 4 if strategy == "krum" else 2}
@@ -116,7 +121,9 @@ def assert_nothing_is_left(note):
 @pytest.mark.parametrize(
     ("framework", "how"),
     [
-        *((framework, how) for framework in ("flwr", "nvflare") for how in ("raises", "dies")),
+        ("flwr", "dies"),
+        ("nvflare", "raises"),
+        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in (("flwr", "raises"), ("nvflare", "dies"))),
         *(pytest.param("flwr_legacy", how, marks=pytest.mark.slow) for how in ("raises", "dies")),
         *(pytest.param(name, "hangs", marks=pytest.mark.slow) for name in ("flwr", "flwr_legacy", "nvflare")),
     ],
@@ -127,7 +134,7 @@ def test_a_client_that_goes_wrong_fails_the_cell_and_leaves_no_process(cell, tmp
     assert_nothing_is_left(tmp_path / "note")
 
 
-@pytest.mark.parametrize("framework", ["flwr", "nvflare"])
+@pytest.mark.parametrize("framework", [pytest.param("flwr", marks=pytest.mark.slow), "nvflare"])
 def test_an_interrupted_cell_leaves_no_process_and_no_record(cell, tmp_path, framework):
     note, launcher = tmp_path / "note", Launcher()
     folder = cell.lay_out(misbehaving(framework, "hangs", note, timeout=200))
