@@ -10,7 +10,7 @@ from fltest.config.job import Job
 @functools.cache
 def files_of_part(part: str) -> list[str]:
     """Listed once in a warm process."""
-    return list(map(str, source_files(part)))
+    return source_files(part)
 
 
 def edited_file(job: Job) -> str | None:

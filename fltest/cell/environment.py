@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterable
 from importlib import metadata
@@ -36,15 +37,16 @@ class Environment(TypedDict):
     installed: NotRequired[str]  # an earlier FLTest does not say
 
 
-def _digest(files: Iterable[Path]) -> str:
+def _digest(files: Iterable[str]) -> str:
     hasher = hashlib.sha256()
     for file in files:
-        hasher.update(file.read_bytes())
+        with open(file, "rb", buffering=0) as content:  # noqa: PTH123
+            hasher.update(content.readall())
     return hasher.hexdigest()[:16]
 
 
-def _matching(folder: Path, *patterns: str) -> list[Path]:
-    return sorted(file for pattern in patterns for file in folder.glob(pattern) if not file.name.startswith("."))
+def _matching(folder: Path, *patterns: str) -> list[str]:
+    return sorted(str(file) for pattern in patterns for file in folder.glob(pattern) if not file.name.startswith("."))
 
 
 def source_digest(*patterns: str) -> str:
@@ -52,12 +54,18 @@ def source_digest(*patterns: str) -> str:
     return _digest(_matching(PACKAGE, *patterns))
 
 
-def _files_around(file: Path) -> list[Path]:
-    """The package that holds a module, or the module if it stands alone."""
-    return _matching(file.parent, "**/*.py") if file.with_name("__init__.py").exists() else [file]
+def _files_around(file: Path) -> list[str]:
+    """The package that holds a module, or the module if it stands alone. As text, since a framework has a thousand."""
+    if not file.with_name("__init__.py").exists():
+        return [str(file)]
+    files = []
+    for folder, inner, names in os.walk(file.parent):
+        inner[:] = set(inner) - {"__pycache__"}
+        files += [f"{folder}/{name}" for name in names if name.endswith(".py") and name[0] != "."]
+    return sorted(files)
 
 
-def source_files(part: str) -> list[Path]:
+def source_files(part: str) -> list[str]:
     """Those that every cell runs, or a backend's: its descriptor, its adapter, and the framework under test.
 
     The framework's version is not enough, since a maintainer who fixes a bug changes none.
