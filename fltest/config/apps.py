@@ -160,5 +160,7 @@ def _is_foreign(folder: Path) -> bool:
     names = {path.name for path in folder.iterdir()}
     is_reports = folder.name == "reports" or any(name.endswith(".junit.xml") for name in names)
     is_results = folder.name == "results" and not names.isdisjoint({"cells", "logs", ".lock"})
-    is_output = (is_reports or is_results) and not any(name.endswith(".py") for name in names)
+    is_output = (is_reports or is_results or names >= {"spec.json", "cell.log"}) and not any(
+        name.endswith(".py") for name in names
+    )
     return is_output or not names.isdisjoint({"pyvenv.cfg", "conda-meta"})

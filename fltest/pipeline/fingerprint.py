@@ -28,6 +28,7 @@ from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS
 from fltest.config.spec import RunSpec, code_references, engine_of
 from fltest.pipeline.interpreter import cell_command
 
+_APP_CODE = re.compile(r".*\.(py|toml)|meta\.json|config_fed_.*")  # watched for edits while a grid runs
 LARGE_FILE = 2**22  # of an app; it is known by its size and time, so that planning reads no dataset
 
 
@@ -94,7 +95,7 @@ class Fingerprints:
                 )
             marks.pop(self._config_file, None)  # a config may lie in its app, and a tolerance trains nothing
             digest = stable_hash({str(file.relative_to(folder)): mark for file, mark in marks.items()})
-            self._code[spec.app] = [str(file) for file in marks if file.suffix in (".py", ".toml", ".json")], digest
+            self._code[spec.app] = [str(file) for file in marks if _APP_CODE.fullmatch(file.name)], digest
         return self._code[spec.app]
 
     def _user_code(self, reference: str, base_dir: str) -> tuple[list[str], str]:

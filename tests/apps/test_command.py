@@ -49,6 +49,11 @@ def test_one_command_writes_the_reports_and_leaves_the_app_alone(folder, tmp_pat
     assert main(["audit", "reports/my [app]_audit/trace"]) == 0
 
 
+def test_reports_inside_the_app_are_no_part_of_it(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    assert [main(["audit", ".", "-o", "out"]) for _ in range(2)] == [0, 0]
+
+
 def test_a_failed_probe_fails_the_run_everywhere(folder, tmp_path, capsys):
     edited_copy(NUMPY_APP, folder, {"client.py": {'context.node_config["partition-id"]': "0"}})
     status, report = audit()
