@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a three-way grid with one crashing cell on a one-machine SLURM, on loopback, and checks the report.
+# Runs a three-way grid with one crashing cell and an app on a one-machine SLURM, on loopback, and checks the report.
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge. Starts and stops its own daemons.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -71,6 +71,7 @@ runs:
   - flwr
   - nvflare
   - {name: crashing, attacks: [{name: "$root/tests/fixtures/misbehave.py:Client", params: {how: raises}}]}
+  - {app: "$root/tests/fixtures/apps/numpy_app"}
 EOF
 cp grid.yaml saved.yaml
 
@@ -99,10 +100,11 @@ from pathlib import Path
 from fltest import read_report
 
 report = read_report("reports/grid_differential.json")
-assert [run.status for run in report.runs] == ["success"] * 3 + ["failed"]
+assert [run.status for run in report.runs] == ["success"] * 3 + ["failed", "success"]
 assert "the client broke" in report.runs[3].error
-assert [outcome.status for outcome in report.outcomes] == ["PASS", "FAIL", "PASS", "PASS", "PASS", "FAIL"]
+statuses = [outcome.status for outcome in report.outcomes]
+assert statuses[:8] == ["PASS", "FAIL", "SKIP", "PASS", "PASS", "PASS", "FAIL", "PASS"] and "FAIL" not in statuses[8:]
 jobs = Path("jobs.txt").read_text()
-assert (jobs.count("COMPLETED"), jobs.count("FAILED"), jobs.count("cpus=2")) == (3, 2, 2)
+assert (jobs.count("COMPLETED"), jobs.count("FAILED"), jobs.count("cpus=2")) == (4, 2, 2)
 print("the SLURM check passed")
 EOF
