@@ -41,6 +41,13 @@ def is_positional(weights: Weights) -> bool:
     return all(name == str(place) for place, name in enumerate(weights))
 
 
+def named_like(weights: Weights, template: Weights) -> Weights:
+    """Where a list meets a mapping of as many tensors, their order pairs them."""
+    if len(weights) == len(template) and is_positional(weights) != is_positional(template):
+        return dict(zip(template, weights.values(), strict=True))
+    return weights
+
+
 def copied(weights: Mapping[str, Any]) -> Weights:
     """A copy that shares no memory with the original."""
     return {name: np.array(array) for name, array in weights.items()}

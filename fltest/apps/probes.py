@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import float_names, is_positional, layout_problem, update_norm
+from fltest._base.arrays import float_names, is_positional, layout_problem, named_like, update_norm
 from fltest._base.rounds import is_usual_buffer
 from fltest.apps.calls import Call, Clients, Observation, ReplayError
 from fltest.apps.evaluation import check_evaluation_uses_model
@@ -82,9 +82,7 @@ def _is_healthy(prober: Prober) -> bool:
 
 def _is_unchanged(call: Call, observation: Observation) -> bool:
     """BatchNorm's statistics move with each forward pass, also when the optimizer holds another model."""
-    sent, received = call.answer.arrays, call.received
-    if is_positional(sent) != is_positional(received) and len(sent) == len(received):
-        received = dict(zip(sent, received.values(), strict=True))
+    sent, received = call.answer.arrays, named_like(call.received, call.answer.arrays)
     moved = [name for name in sent if not np.array_equal(sent[name], received.get(name, ()))]
     if not observation.trained.batches:
         return not moved

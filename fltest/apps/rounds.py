@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fltest._base.arrays import Weights, is_positional, layout_problem
+from fltest._base.arrays import Weights, layout_problem, named_like
 from fltest._base.rounds import Delivery, Layout, Reply, Round, usual_layout
 from fltest.apps.calls import PROBED_ROUNDS, ReplayError
 from fltest.apps.laws import Aggregate, Laws
@@ -75,9 +75,7 @@ class StrategyAudit:
 
     def view(self, model: Weights, *, fill: bool = False) -> Weights:
         """The tensors that the clients send. With `fill`, zeros stand for those that the server has yet to get."""
-        like = self._like
-        if len(model) == len(like) and is_positional(model) != is_positional(like):
-            model = dict(zip(like, model.values(), strict=True))
+        like, model = self._like, named_like(model, self._like)
         if fill:
             fits = {name for name in like if name in model and model[name].shape == like[name].shape}
             return {name: model[name] if name in fits else np.zeros_like(like[name]) for name in like}

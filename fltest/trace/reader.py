@@ -9,7 +9,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from fltest._base.arrays import Weights, is_positional
+from fltest._base.arrays import Weights, named_like
 from fltest._base.errors import FLTestError
 from fltest._base.rounds import Delivery, Layout, Reply, Round, usual_layout
 from fltest.trace.format import (
@@ -107,11 +107,7 @@ class Trace:
         return Reply(entry.client, arrays, entry.weight, extras, entry.metrics, entry.status)
 
     def _model(self, file: Path) -> Weights:
-        """Where a list meets a mapping, their order pairs them."""
-        arrays = _read_arrays(file)
-        if len(arrays) == len(self.initial) and is_positional(arrays) != is_positional(self.initial):
-            return dict(zip(self.initial, arrays.values(), strict=True))
-        return arrays
+        return named_like(_read_arrays(file), self.initial)
 
 
 def _require(file: Path) -> None:
