@@ -1,6 +1,5 @@
 """A job's sites as the probes use them: the script is started afresh in a fork, and given one recorded task."""
 
-import copy
 import importlib
 import os
 import pickle
@@ -75,7 +74,7 @@ class Sites:
 
 
 def _run_script(recorded: SiteCall, model: Weights, settings: Numbers, seed: int) -> Answer:
-    script, task = copy.deepcopy(recorded.script), pickle.loads(recorded.task)
+    script, task = recorded.script, pickle.loads(recorded.task)  # in a fork, so changes do not last
     assert script is not None
     if dxo := dxo_in(task):
         for name, array in model.items():

@@ -19,22 +19,17 @@ _SITE_COUNTS = ("num_clients", "min_clients")
 
 def as_flags(values: Mapping[str, Scalar]) -> list[str]:
     """A run config as command-line arguments. `true` is a bare flag, and `false` none."""
-    return [
-        word
-        for key, value in values.items()
-        if value != "false"
-        for word in [f"--{key}", str(value)][: 2 - (value == "true")]
-    ]
-
-
-def flag_pattern(key: str) -> str:
-    """Matches `--key value` or `--key=value`; the groups are all up to the value, and the value."""
-    return rf"((?:^|\s)--{re.escape(key)}[= ]\s*)(\S+)"
+    words = []
+    for key, value in values.items():
+        if value != "false":
+            words += [f"--{key}"] if value == "true" else [f"--{key}", str(value)]
+    return words
 
 
 def with_flag(text: str, key: str, value: Scalar) -> str:
     """Those arguments, with one more or with another value."""
-    changed, count = re.subn(flag_pattern(key), lambda found: f"{found[1]}{shlex.quote(str(value))}", text)
+    pattern = rf"((?:^|\s)--{re.escape(key)}[= ]\s*)\S+"  # `--key value` or `--key=value`
+    changed, count = re.subn(pattern, lambda found: f"{found[1]}{shlex.quote(str(value))}", text)
     return changed if count else f"{text} {shlex.join(as_flags({key: value}))}"
 
 
