@@ -1,6 +1,7 @@
 """NVFlare's controllers, Client API and serialisation, with only the transport replaced."""
 
 import random
+from contextlib import closing
 from typing import Any
 
 from fltest._base.errors import FLTestError
@@ -53,11 +54,12 @@ def run_in_process(federation: Federation) -> None:
     else:
         controller = AveragingController(scratch)
     engine = _Engine(components, spec.num_clients)
-    controller.set_communicator(_Transport(federation, TransferType.DIFF if optimizer else TransferType.FULL))
-    context = engine.new_context()
-    engine.fire_event(EventType.START_RUN, context)
-    controller.initialize(context)
-    controller.control_flow(engine.abort_signal, context)
+    with closing(_Transport(federation, TransferType.DIFF if optimizer else TransferType.FULL)) as transport:
+        controller.set_communicator(transport)
+        context = engine.new_context()
+        engine.fire_event(EventType.START_RUN, context)
+        controller.initialize(context)
+        controller.control_flow(engine.abort_signal, context)
     if engine.abort_signal.triggered:
         raise FLTestError("NVFlare's controller stopped the run")
 
@@ -115,6 +117,11 @@ class _Transport(WFCommSpec):
         self._api.init()
         self._results: list[Any] = []
         self._api.data_bus.subscribe([PARTS.result_topic], lambda topic, data, bus: self._results.append(data))
+
+    def close(self) -> None:
+        """The data bus is one for the whole process, and would call this transport in the next federation too."""
+        self._api.data_bus.unsubscribe(PARTS.result_topic)
+        self._api.close()
 
     def broadcast(self, task: Any, fl_ctx: Any, targets: list[str] | None = None, *limits: Any) -> None:
         clients = [client for client in fl_ctx.get_engine().get_clients() if not targets or client.name in targets]
