@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pkgutil
 import shutil
 import sys
 import time
@@ -19,7 +18,6 @@ from fltest.cell.edits import edited_file
 from fltest.cell.environment import installed_versions, versions_used
 from fltest.cell.sandbox import enter_app_sandbox, enter_sandbox, make_scratch
 from fltest.cell.supervisor import Interrupted, supervise
-from fltest.config.backends import backends
 from fltest.config.job import Job
 from fltest.config.spec import effective_settings
 from fltest.federation.status import CellStatus
@@ -123,17 +121,13 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
 def _work(scratch: Path, status: CellStatus, device: str) -> None:
     try:
         enter_sandbox(scratch, device)
-        from fltest.federation.facade import open_federation  # torch, unless the process is warm
-        from fltest.federation.server import start_trace
+        from fltest.federation.facade import run_backend  # torch, unless the process is warm
+        from fltest.federation.on_disk import CellContext
 
-        federation = open_federation(str(scratch))
-        spec = federation.spec
-        with federation._cell.recording_errors():
-            start_trace(federation._cell)  # bad data or a bad model fails here, before a simulator starts
-            if spec.framework in backends():
-                pkgutil.resolve_name(backends()[spec.framework].run)(federation)
-            else:
-                usercode.load(spec.framework, spec.base_dir)(federation)
+        context = CellContext(scratch)
+        with context.recording_errors():
+            context.start_trace()  # bad data or a bad model fails here, before a simulator starts
+        run_backend(context)
     except BaseException as error:
         if status.error() is None:
             traceback.print_exc()

@@ -5,19 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file
 
 from fltest._base.arrays import Weights
-from fltest.federation.context import CellContext
-from fltest.trace.format import RECEIVED_FILE, SENT_FILE, ReplyEntry
-from fltest.trace.writer import write_arrays, write_reply
+from fltest.federation.context import Context
+from fltest.trace.format import ReplyEntry
 
 
 @dataclass(frozen=True)
 class Client:
     """The client that trains on one shard."""
 
-    _cell: CellContext
+    _cell: Context
     _index: int
     _node: str
 
@@ -30,14 +28,10 @@ class Client:
         """
         cell, index = self._cell, self._index
         place = f"client {index} failed in round {round}"
-        with cell.lock, cell.recording_errors(place), cell.status.training(index, round):
+        with cell.lock, cell.recording_errors(place), cell.training(index, round):
             received = {name: np.asarray(array) for name, array in weights.items()}
-            told = cell.settings() | cell.job.spec.strategy.definition().told() if settings is None else dict(settings)
-            # In a file, as simulators do not keep a client in one process.
-            file = cell.scratch / "clients" / f"{index}.safetensors"
-            reply, used, kept = cell.task.train(index, round, received, told, load_file(file) if file.exists() else {})
-            if kept:
-                write_arrays(file, kept)
+            told = cell.settings() | cell.spec.strategy.definition().told() if settings is None else dict(settings)
+            reply, used, kept = cell.task.train(index, round, received, told, cell.kept_by(index))
             entry = ReplyEntry(
                 client=int(index),
                 weight=reply.weight,
@@ -45,6 +39,5 @@ class Client:
                 told={"round": round, **used},
                 metrics=dict(reply.metrics),
             )
-            arrays = {RECEIVED_FILE: received, SENT_FILE: reply.arrays} if cell.job.records_arrays else {}
-            write_reply(cell.trace_folder, cell.status.open_round(), entry, arrays)
+            cell.add_reply(entry, received, reply.arrays, kept)
         return reply.arrays, int(reply.weight)

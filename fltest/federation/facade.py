@@ -1,28 +1,29 @@
 """The public face of a cell."""
 
 import functools
+import pkgutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fltest._base import usercode
 from fltest._base.arrays import Weights, copied
 from fltest._base.rounds import Reply
-from fltest._base.seeds import derive_rng
+from fltest.config.backends import backends
 from fltest.config.spec import RunSpec
 from fltest.federation.client import Client
-from fltest.federation.context import CellContext
+from fltest.federation.context import Context
 from fltest.federation.formula import FormulaAggregator
-from fltest.federation.server import RoundCloser
+from fltest.federation.on_disk import CellContext
 
 
 class Federation:
     """What a backend gets: the spec, the initial weights, the clients, and a callback for each new model."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, _context: Context | None = None) -> None:
         self.scratch = scratch
-        self._cell = CellContext(scratch)
-        self.spec: RunSpec = self._cell.job.spec
-        self._shuffles_replies = self.spec.implementation is not None
+        self._cell = _context or CellContext(scratch)
+        self.spec: RunSpec = self._cell.spec
 
     def initial_weights(self) -> Weights:
         """A copy of the model to start from."""
@@ -42,18 +43,8 @@ class Federation:
 
     def on_round(self, weights: Mapping[str, Any]) -> None:
         """Call with each round's new global model, before the next round starts."""
-        number = self._cell.status.open_round()
-        with self._cell.lock, self._cell.recording_errors(f"round {number}"):
-            self._closer.close(number, copied(weights))
-
-    def _reply_order(self) -> list[int] | None:
-        """Each client's place among this round's replies, or None to leave them as they arrive."""
-        size = self.spec.num_clients
-        if not self._shuffles_replies:
-            return list(range(size)) if self.spec.reply_order == "client" else None
-        # Turned by one each round, so that no client keeps its place: code that relies on places must fail.
-        places = derive_rng(self.spec.seed, "reply order").permutation(size)
-        return ((places + self._cell.status.open_round()) % size).tolist()
+        with self._cell.lock, self._cell.recording_errors(f"round {self._cell.open_round()}"):
+            self._cell.close_round(copied(weights))
 
     @functools.cached_property
     def _formula(self) -> FormulaAggregator:
@@ -62,12 +53,23 @@ class Federation:
             self.spec.strategy.definition(self.spec.base_dir), task.initial, task.layout, self.spec.seed
         )
 
-    @functools.cached_property
-    def _closer(self) -> RoundCloser:
-        return RoundCloser(self._cell)
+
+_OPEN: dict[str, Federation] = {}
 
 
-@functools.cache
 def open_federation(scratch: str) -> Federation:
-    """A simulator's other processes find the cell by its scratch folder."""
-    return Federation(Path(scratch))
+    """A framework's components find the federation by its scratch folder, also from a simulator's other processes."""
+    if scratch not in _OPEN:
+        _OPEN[scratch] = Federation(Path(scratch))
+    return _OPEN[scratch]
+
+
+def run_backend(context: Context) -> None:
+    """Have the spec's backend run a federation on this context."""
+    spec = context.spec
+    federation = _OPEN[str(context.scratch)] = Federation(context.scratch, context)
+    with context.recording_errors():
+        if spec.framework in backends():
+            pkgutil.resolve_name(backends()[spec.framework].run)(federation)
+        else:
+            usercode.load(spec.framework, spec.base_dir)(federation)

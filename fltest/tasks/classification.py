@@ -1,11 +1,12 @@
 """Classifying images or flat features with a torch model, with the spec's attacks and defenses around it."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fltest._base.arrays import Examples, Weights, conform
-from fltest._base.rounds import Layout, Reply, Told
+from fltest._base.rounds import Layout, Reply
 from fltest._base.seeds import derive_rng
 from fltest.attacks import GradientInversion
 from fltest.config.spec import RunSpec
@@ -15,14 +16,7 @@ from fltest.tasks.evaluation import evaluate
 from fltest.tasks.hooks import apply_to_examples, apply_to_update, hooks_for
 from fltest.tasks.inversion import invert
 from fltest.tasks.learner import Learner, TrainingSettings
-
-
-class Trained(NamedTuple):
-    """A client's reply, the settings that it really used, and what it keeps for its next round."""
-
-    reply: Reply
-    told: Told
-    kept: Weights
+from fltest.tasks.task import Trained
 
 
 class ClassificationTask:
@@ -35,7 +29,7 @@ class ClassificationTask:
         self.input_shape = self._data.input_shape
         self.initial = self._learner.initial
         self.layout = Layout(self._learner.dtypes, self._learner.trainable)
-        self.tied_to = self._learner.tied_to  # for each tensor, the first name that it goes by
+        self.tied_to: Mapping[str, str] = self._learner.tied_to
         self.warnings = [f"{name} is no tensor, so it is not federated" for name in self._learner.unsent[:1]]
 
     def train(self, client: int, round: int, received: Weights, told: dict[str, Any], kept: Weights) -> Trained:

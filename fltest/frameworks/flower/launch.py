@@ -47,6 +47,6 @@ def start_ray(federation: Federation) -> dict[str, Any]:
             # Its start has a fixed time limit, which a busy machine misses. That says nothing about Flower.
             if not attempts_left or "timed out during startup" not in str(error):
                 raise
-            federation._cell.status.add_warning("Ray timed out while starting, and was started again")
+            federation._cell.add_warning("Ray timed out while starting, and was started again")
             ray.shutdown()
     return {"client_resources": {"num_cpus": 1, "num_gpus": gpus}}

@@ -72,7 +72,7 @@ def _strategy(federation: Federation) -> Any:
         with federation._cell.recording_errors():
             if failures:  # Flower would aggregate the rest
                 raise FLTestError(f"a client failed in round {server_round}: {failures[0]}")
-            if order := federation._reply_order():
+            if order := federation._cell.reply_order():
                 results = sorted(results, key=lambda result: order[result[1].metrics["client"]])
             return aggregate(server_round, results, failures)
 

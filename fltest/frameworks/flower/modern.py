@@ -97,7 +97,7 @@ def _strategy(federation: Federation) -> Any:
         for reply in replies:
             if reply.has_error():  # Flower would log it and aggregate the rest
                 raise FLTestError(f"a client failed in round {server_round}: {reply.error.reason}")
-        if order := federation._reply_order():
+        if order := federation._cell.reply_order():
             replies.sort(key=lambda reply: order[reply.content["sender"]["client"]])  # type: ignore[index]
         return aggregate(server_round, replies)
 

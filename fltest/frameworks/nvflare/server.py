@@ -52,7 +52,7 @@ def _give_fedopt_its_weights(federation: Federation, model: torch.nn.Module) -> 
     if all(np.array_equal(parameter.detach(), initial[name]) for name, parameter in model.named_parameters()):
         return
     model.load_state_dict({name: torch.from_numpy(array) for name, array in initial.items()})
-    federation._cell.status.add_warning(
+    federation._cell.add_warning(
         "NVFlare's FedOpt does not load `initial_ckpt` into the model that it steps, so a job of yours loses its "
         "initial weights in round 1; FLTest loaded them for it"
     )
@@ -77,7 +77,7 @@ class RoundListener(FLComponent):
         elif event_type == AppEventType.AFTER_LEARNABLE_PERSIST:
             federation.on_round(fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)[ModelLearnableKey.WEIGHTS])
         elif event_type == EventType.FATAL_SYSTEM_ERROR:
-            federation._cell.status.add_error(f"NVFlare stopped: {fl_ctx.get_prop(FLContextKey.EVENT_DATA)}")
+            federation._cell.add_error(f"NVFlare stopped: {fl_ctx.get_prop(FLContextKey.EVENT_DATA)}")
 
 
 class AveragingController(FedAvg):
@@ -106,7 +106,7 @@ class AveragingController(FedAvg):
 
     def send_model(self, *, targets: list[str], callback: Callable[[FLModel], Any], **task: Any) -> None:
         federation = open_federation(self.scratch)
-        order = federation._reply_order()
+        order = federation._cell.reply_order()
         batch = len(targets) if order else 1
         held: list[FLModel] = []
 

@@ -157,7 +157,7 @@ def as_backend(name: str, plant_and_run: Callable[[Planted, Federation], None]) 
     def run(federation: Federation) -> None:
         if federation.spec.engine != "inprocess":
             raise FLTestError("a planted fault needs `engine: inprocess`: patches do not reach a simulator's clients")
-        federation._shuffles_replies = FAULTS[name].needs_shuffling
+        federation._cell.shuffles_replies = FAULTS[name].needs_shuffling
         plant_and_run(Planted(FAULTS[name], federation), federation)
 
     return run
