@@ -31,7 +31,7 @@ NOISY = [
 def correct_strategies(framework: str, model: str) -> list[Any]:
     """What docs/findings.md leaves: the strategies that this framework computes as defined."""
     if not framework.startswith("flwr"):
-        return [name for name in STRATEGIES if (framework, name) != ("nvflare", "fedadam")] + NOISY
+        return [*STRATEGIES, {"name": "fedadam", "params": {"bias_correction": True}}, *NOISY]
     if model in MODELS_WITH_BUFFERS:
         return ["median", "trimmed_mean"] + (["fedavg", "fedprox"] if framework == "flwr" else [])
     plain = ["fedavg", "fedprox", "fedavgm", "fedadagrad", "fedyogi", "median", "trimmed_mean", "fixed_clipping"]

@@ -34,7 +34,8 @@ class Server:
 
 def name_of(definition: Strategy) -> str:
     """As a config would say it."""
-    params = ", ".join(f"{key}={value:g}" for key, value in definition.model_dump(exclude_defaults=True).items())
+    given = definition.model_dump(exclude_defaults=True)
+    params = ", ".join(f"{key}={'true' if value is True else format(value, 'g')}" for key, value in given.items())
     return _NAMES[type(definition)] + (f"({params})" if params else "")
 
 

@@ -91,11 +91,16 @@ class AdaptiveOptimizer(ServerOptimizer):
         """The same for the ends of intervals."""
         return self.second_moment(v[0], squared[0]), self.second_moment(v[1], squared[1])
 
+    def rates(self, count: int) -> tuple[float, float]:
+        """η and τ for the step with this number, counted from 1."""
+        return self.eta, self.tau
+
     def step(self, delta: np.ndarray, moments: Any) -> tuple[np.ndarray, Any]:
-        m, v = moments or (0.0, np.full_like(delta, self.initial_v))
+        m, v, count = moments or (0.0, np.full_like(delta, self.initial_v), 0)
+        eta, tau = self.rates(count + 1)
         m = self.beta_1 * m + (1 - self.beta_1) * delta
         v = self.second_moment(v, delta**2)
-        return self.eta * m / (np.sqrt(v) + self.tau), (m, v)
+        return eta * m / (np.sqrt(v) + tau), (m, v, count + 1)
 
     def step_bound(
         self, delta: np.ndarray, slack: np.ndarray, moments: Any, errors: Any, precision: Precision
@@ -108,8 +113,9 @@ class AdaptiveOptimizer(ServerOptimizer):
         low, high = self.second_moment_range(v, squares)
         rounding = 3 * precision.epsilon * np.maximum(high, v[1]) + precision.tiny
         low, high = np.maximum(low - rounding, 0), np.where(squares[1] < precision.largest, high + rounding, np.inf)
-        most, least = 1 / (np.sqrt(low) + self.tau), 1 / (np.sqrt(high) + self.tau)
-        spread = self.eta * (m_error * most + m * (most - least))
+        eta, tau = self.rates(moments[2])
+        most, least = 1 / (np.sqrt(low) + tau), 1 / (np.sqrt(high) + tau)
+        spread = eta * (m_error * most + m * (most - least))
         # η·m may underflow before it is divided, which a small τ then magnifies. A quarter of `tiny` is one step.
         spread = spread + precision.tiny / 4 * most
         return np.where(high < precision.largest, spread, np.inf), (m_error, low, high)

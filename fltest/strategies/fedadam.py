@@ -12,15 +12,25 @@ from fltest.strategies._optimizer import AdaptiveOptimizer, only, stepped_buffer
 
 
 class FedAdam(AdaptiveOptimizer):
-    """As fedadagrad, with v = β₂v + (1−β₂)Δ². No bias correction."""
+    """As fedadagrad, with v = β₂v + (1−β₂)Δ². No bias correction, unless Adam's own is asked for."""
 
     beta_2: Decay = 0.99
+    bias_correction: bool = False
+
+    def rates(self, count: int) -> tuple[float, float]:
+        if not self.bias_correction:
+            return self.eta, self.tau
+        # m/(1 − β₁ᵗ) and v/(1 − β₂ᵗ), as in algorithm 1 of Kingma and Ba 2015.
+        second = (1 - self.beta_2**count) ** 0.5
+        return self.eta * second / (1 - self.beta_1**count), self.tau * second
 
     def second_moment(self, v: np.ndarray, squared: np.ndarray) -> np.ndarray:
         return self.beta_2 * v + (1 - self.beta_2) * squared
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         yield from super().mistakes(round, expected)
+        if self.bias_correction:
+            return
         _, plain_bound = expected.facts["stepped"]
         for exponent, said in ((round.number + 1, "round + 1"), (round.number, "round")):
             first, second = 1 - self.beta_1**exponent, (1 - self.beta_2**exponent) ** 0.5
@@ -28,7 +38,7 @@ class FedAdam(AdaptiveOptimizer):
             for tau in (self.tau, self.tau * second) if exponent else ():
                 value = {
                     name: round.model[name] + self.eta * second / first * m / (np.sqrt(v) + tau)
-                    for name, (m, v) in expected.facts["moments"].items()
+                    for name, (m, v, _) in expected.facts["moments"].items()
                 }
                 bound = {name: plain_bound[name] * max(1, self.tau / tau / first) for name in value}
                 message = f"Adam's bias correction was applied, with exponent {said}; the definition has none"

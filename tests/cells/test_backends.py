@@ -35,7 +35,6 @@ FINDINGS = {
     "nvflare_tied_weights": "not_stepped",
     "nvflare_mask_made_nan": "infinity_lost",
     "nvflare_bool_buffer": "NVFlare stopped: Exception in ScatterAndGather control_flow: RuntimeError: params diff",
-    "nvflare_adam_bias_correction": "bias_correction",
 }
 
 

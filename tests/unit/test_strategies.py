@@ -45,6 +45,8 @@ def test_server_optimizers():
     assert steps("fedadagrad", [3], eta=1, tau=1, beta_1=0.5, initial_v=16) == pytest.approx([1.5 / 6])
     halves = {"eta": 1, "tau": 1, "beta_1": 0.5, "beta_2": 0.75}
     assert steps("fedadam", [4, 2], **halves) == pytest.approx([2 / 3, 2 / 3])  # v = 4, then 3 + 1
+    corrected = [4 / 5, (2 / 0.75) / (math.sqrt(4 / 0.4375) + 1)]
+    assert steps("fedadam", [4, 2], **halves, bias_correction=True) == pytest.approx(corrected)
     assert steps("fedyogi", [4, 1], **halves) == pytest.approx([2 / 3, 1.5 / (math.sqrt(3.75) + 1)])
 
 

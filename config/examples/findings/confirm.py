@@ -205,18 +205,6 @@ def nvflare_bool_buffer():
         return 0, "RuntimeError"
 
 
-def nvflare_adam_bias_correction():
-    import torch
-    from nvflare.app_opt.pt.fedopt import PTFedOptModelShareableGenerator
-
-    server = PTFedOptModelShareableGenerator(optimizer_args={"path": "torch.optim.Adam"}, device="cpu")
-    server.model = torch.nn.ParameterDict({"x": torch.zeros(1)})
-    server.optimizer = torch.optim.Adam(server.model.parameters(), lr=1.0, betas=(0.9, 0.99), eps=1e-9)
-    for _ in range(2):
-        weights, _ = server.server_update({"x": np.ones(1, np.float32)})
-    return 0.1 / math.sqrt(0.01) + 0.19 / math.sqrt(0.0199), weights["x"].item()
-
-
 FINDINGS = {name: check for name, check in globals().items() if "_" in name and name.startswith(("flower", "nvflare"))}
 del FINDINGS["flower_round"]
 

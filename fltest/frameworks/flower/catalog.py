@@ -41,7 +41,9 @@ _CLASSES: dict[type[Strategy], str] = {
 
 def has_class(strategy: Strategy) -> bool:
     """Whether Flower has a class for this strategy that takes these parameters."""
-    if isinstance(strategy, FedAdagrad) and strategy.beta_1:
+    if (isinstance(strategy, FedAdagrad) and strategy.beta_1) or (
+        isinstance(strategy, FedAdam) and strategy.bias_correction
+    ):
         return False
     return type(strategy) in _CLASSES and not (isinstance(strategy, AdaptiveOptimizer) and strategy.initial_v)
 

@@ -17,7 +17,7 @@ def _torch_optimizer(strategy: Strategy) -> tuple[str, dict[str, Any]] | None:
         return "SGD", {"lr": strategy.eta, "momentum": strategy.beta}
     if type(strategy) is FedAdagrad and not strategy.beta_1:
         return "Adagrad", {"lr": strategy.eta, "eps": strategy.tau, "initial_accumulator_value": strategy.initial_v}
-    if type(strategy) is FedAdam and not strategy.initial_v:
+    if type(strategy) is FedAdam and strategy.bias_correction and not strategy.initial_v:
         return "Adam", {"lr": strategy.eta, "betas": [strategy.beta_1, strategy.beta_2], "eps": strategy.tau}
     return None
 

@@ -79,7 +79,8 @@ def _server_optimizer(optimizer: Any) -> Strategy | None:
                 return STRATEGIES["fedadagrad"].model_validate(params)
             case "Adam":
                 betas = dict(zip(("beta_1", "beta_2"), group["betas"], strict=True))
-                return STRATEGIES["fedadam"].model_validate({"eta": group["lr"], "tau": group["eps"], **betas})
+                params = {"eta": group["lr"], "tau": group["eps"], "bias_correction": True, **betas}
+                return STRATEGIES["fedadam"].model_validate(params)
     except ValidationError:
         pass
     return None
