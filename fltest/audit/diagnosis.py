@@ -93,7 +93,7 @@ def _untouched(case: Mismatch) -> Iterator[Explanation]:
         elif not case.has_parameters:
             yield Explanation("buffers_left_out", f"buffers were left out of the aggregation: {_listed(names)}", names)
         yield Explanation("tensor_not_aggregated", f"not aggregated, and left as it was: {_listed(names)}", names)
-    for reply in round.replies:
+    for reply in round.replies if len(round.replies) > 1 else ():  # a single reply is also the mean
         # A whole model from one client is a matter of weights or of selection, which come later.
         if case.equals(reply.arrays, names) and not case.equals(reply.arrays, everything):
             message = f"not aggregated, and taken from client {reply.client}: {_listed(names)}"

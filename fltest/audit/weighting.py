@@ -7,6 +7,7 @@ import numpy as np
 
 from fltest._base.rounds import Round
 from fltest.audit.comparison import Comparison
+from fltest.strategies._distances import WEIGHTED_BY_EXAMPLES
 
 MAX_ELEMENTS = 50_000
 
@@ -35,11 +36,22 @@ def fit_shares(comparison: Comparison) -> Fit | None:
         allowed = 4 * bound * max(1.0, float(np.abs(solution).sum())) + 1e-3 * np.abs(step).mean()
         return bool(np.all(np.abs(basis @ solution - step) <= allowed))
 
-    solution, _, rank, _ = np.linalg.lstsq(basis, step)
+    solution, squares, rank, singular = np.linalg.lstsq(basis, step)
     if rank == basis.shape[1] < len(basis):
-        return Fit(solution[:-1], float(1 + solution[-1] - solution[:-1].sum())) if fits(solution) else None
-    # A tiny or all-zero model does not fix the weights, but can still confirm a usual mistake.
-    return next((Fit(shares, 0.0) for shares in _usual_shares(round) if fits(np.append(shares, 0))), None)
+        if not fits(solution):
+            return None
+        standard_error = np.sqrt(squares[0] / (len(basis) - rank)) / singular[-1]
+        if 4 * standard_error < _close(round):
+            return Fit(solution[:-1], float(1 + solution[-1] - solution[:-1].sum()))
+    # A tiny model, or updates that drown in rounding, do not fix the weights, but can still confirm a usual mistake.
+    usual = [np.append(shares, 0) for shares in _usual_shares(round)]
+    best = min(usual, key=lambda solution: np.linalg.norm(basis @ solution - step), default=None)
+    return Fit(best[:-1], 0.0) if best is not None and fits(best) else None
+
+
+def _close(round: Round) -> float:
+    """Two shares that differ by less are the same."""
+    return 1e-3 / len(round.replies)
 
 
 def _usual_shares(round: Round) -> list[np.ndarray]:
@@ -57,7 +69,7 @@ def _clients(round: Round, chosen: np.ndarray) -> str:
 def explain_shares(fit: Fit, expected: np.ndarray, round: Round) -> tuple[str, str] | None:
     """A cause and a sentence; None if the fitted weights are the expected ones."""
     found, counts = fit.shares, round.weights
-    close = 1e-3 / len(found)
+    close = _close(round)
 
     def proportional_to(weights: np.ndarray) -> bool:
         return bool(weights.sum() and np.allclose(found, weights / weights.sum(), rtol=0, atol=close))
@@ -82,7 +94,7 @@ def explain_shares(fit: Fit, expected: np.ndarray, round: Round) -> tuple[str, s
         alone = f"only one client was counted, {_clients(round, used)}; " if used.sum() == 1 else ""
         return "client_dropped", f"{alone}the aggregate leaves out {_clients(round, wanted & ~used)}"
     if proportional_to(counts * wanted):
-        return ("weighted_by_examples", "the chosen clients were weighted by examples; the definition is a plain mean")
+        return "weighted_by_examples", WEIGHTED_BY_EXAMPLES
     batch_sizes = {float(delivery.told["batch_size"]) for delivery in round.deliveries if "batch_size" in delivery.told}
     if any(proportional_to(whole(counts / size) * wanted) for size in batch_sizes for whole in (np.ceil, np.floor)):
         return "weighted_by_steps", "clients were weighted by steps and not by examples"

@@ -1,5 +1,6 @@
 """What rules share that choose replies by their distances."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from fltest.strategies._bounds import UndefinedError, norm_tolerance
 from fltest.strategies._precision import FLOAT32, coarsest
 
 MAX_TIES = 2000  # only clients that send the same model tie this often, and then any choice serves
+WEIGHTED_BY_EXAMPLES = "the chosen clients were weighted by examples; the definition is a plain mean"
 COUNTERS_IN_DISTANCE = "integer buffers, such as BatchNorm's batch counter, were counted in the distances"
 
 
@@ -65,3 +67,18 @@ def tie_tolerances(round: Round) -> Iterator[tuple[float, str | None]]:
     else:
         yield norm_tolerance(round, FLOAT32), None
         yield norm_tolerance(round), f"another reply scores better, though by less than {precision.name} can tell"
+
+
+def best_scored(
+    round: Round, names: Sequence[str], num_byzantine: int, count: int
+) -> Iterator[tuple[list[int], str | None]]:
+    """The places of the `count` replies with Krum's best scores, in each way that ties allow, and any doubt."""
+    scores = krum_scores(squared_distances(round, names), range(len(round.replies)), num_byzantine)
+    ranked = np.argsort(scores, kind="stable").tolist()
+    last = scores[ranked[count - 1]]
+    require_in_range(round, last)
+    for tolerance, doubt in tie_tolerances(round):
+        tied = [place for place in ranked if abs(scores[place] - last) <= 2 * tolerance * last]
+        sure = [place for place in ranked[:count] if place not in tied]
+        for rest in itertools.islice(itertools.combinations(tied, count - len(sure)), MAX_TIES):
+            yield [*sure, *rest], doubt

@@ -14,6 +14,7 @@ from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._distances import (
     COUNTERS_IN_DISTANCE,
     MAX_TIES,
+    best_scored,
     by_content,
     krum_scores,
     require_few_faults,
@@ -91,14 +92,16 @@ class Bulyan(Strategy):
         return Expectation(value=value, bound=bound)
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
-        size, floats, everything = len(round.replies), round.layout.floats, list(round.model)
-        for names in (floats, everything):
-            scores = krum_scores(squared_distances(round, names), range(size), self.num_byzantine)
-            other = self._expectation(round, np.argsort(scores)[: size - 2 * self.num_byzantine].tolist())
-            message = "clients were picked in one pass of Krum's scores, and not one at a time with each removed"
-            yield Mistake("one_pass_selection", message, other.value, other.bound)
-        for picked in (
-            self._possible_picks(round, everything, norm_tolerance(round)) if len(floats) < len(everything) else []
-        ):
+        floats, everything = round.layout.floats, list(round.model)
+        yield from self._in_one_pass(round, floats)
+        if len(floats) < len(everything):
+            for picked in self._possible_picks(round, everything, norm_tolerance(round)):
+                other = self._expectation(round, picked)
+                yield Mistake("counters_in_distance", COUNTERS_IN_DISTANCE, other.value, other.bound)
+            yield from self._in_one_pass(round, everything)
+
+    def _in_one_pass(self, round: Round, names: list[str]) -> Iterator[Mistake]:
+        message = "clients were picked in one pass of Krum's scores, and not one at a time with each removed"
+        for picked, _ in best_scored(round, names, self.num_byzantine, len(round.replies) - 2 * self.num_byzantine):
             other = self._expectation(round, picked)
-            yield Mistake("counters_in_distance", COUNTERS_IN_DISTANCE, other.value, other.bound)
+            yield Mistake("one_pass_selection", message, other.value, other.bound)

@@ -1,6 +1,5 @@
 """Krum (Blanchard et al. 2017)."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,14 +13,13 @@ from fltest.strategies._bounds import Expectation, weighted_mean
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._distances import (
     COUNTERS_IN_DISTANCE,
-    MAX_TIES,
+    WEIGHTED_BY_EXAMPLES,
+    best_scored,
     by_content,
     krum_scores,
     plain_shares,
     require_few_faults,
-    require_in_range,
     squared_distances,
-    tie_tolerances,
 )
 
 
@@ -44,31 +42,36 @@ class Krum(Strategy):
             return "num_selected exceeds num_clients"
         return None
 
-    def _shares(self, round: Round, names: Sequence[str]) -> np.ndarray:
+    def _shares(self, round: Round) -> np.ndarray:
         places = by_content(round)
-        scores = krum_scores(squared_distances(round, names), places, self.num_byzantine)
+        scores = krum_scores(squared_distances(round, round.layout.floats), places, self.num_byzantine)
         best = np.argsort(scores, kind="stable")[: self.selected(len(places))]
         return plain_shares([places[rank] for rank in best], len(places))
 
     def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
-        return round.mean(self._shares(round, round.layout.floats)), None
+        return round.mean(self._shares(round)), None
 
     def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
         require_few_faults(round, self.num_byzantine)
+        for shares, doubt in self._choices(round, round.layout.floats):
+            yield replace(weighted_mean(round, shares), doubt=doubt)
+
+    def _choices(self, round: Round, names: Sequence[str]) -> Iterator[tuple[np.ndarray, str | None]]:
+        """The shares of each choice that ties for the best, and any doubt about it."""
         size = len(round.replies)
-        scores = krum_scores(squared_distances(round, round.layout.floats), range(size), self.num_byzantine)
-        count = self.selected(size)
-        ranked = np.argsort(scores, kind="stable").tolist()
-        last = scores[ranked[count - 1]]
-        require_in_range(round, last)
-        for tolerance, doubt in tie_tolerances(round):
-            tied = [place for place in ranked if abs(scores[place] - last) <= 2 * tolerance * last]
-            sure = [place for place in ranked[:count] if place not in tied]
-            for rest in itertools.islice(itertools.combinations(tied, count - len(sure)), MAX_TIES):
-                yield replace(weighted_mean(round, plain_shares([*sure, *rest], size)), doubt=doubt)
+        for places, doubt in best_scored(round, names, self.num_byzantine, self.selected(size)):
+            yield plain_shares(places, size), doubt
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
-        if len(round.layout.floats) < len(round.model):
-            yield Mistake(
-                "counters_in_distance", COUNTERS_IN_DISTANCE, round.mean(self._shares(round, list(round.model)))
-            )
+        def mistake(cause: str, message: str, weights: np.ndarray) -> Iterator[Mistake]:
+            if weights.any():
+                mean = weighted_mean(round, weights / weights.sum())
+                yield Mistake(cause, message, mean.value, mean.bound)
+
+        floats, everything = round.layout.floats, list(round.model)
+        for shares, _ in self._choices(round, floats):
+            yield from mistake("weighted_by_examples", WEIGHTED_BY_EXAMPLES, shares * round.weights)
+        for shares, _ in self._choices(round, everything) if len(floats) < len(everything) else ():
+            yield from mistake("counters_in_distance", COUNTERS_IN_DISTANCE, shares)
+            message = f"{COUNTERS_IN_DISTANCE}, and the chosen clients were weighted by examples"
+            yield from mistake("counters_in_distance", message, shares * round.weights)
