@@ -9,7 +9,7 @@ import numpy as np
 from fltest._base.arrays import Weights, is_finite, update_norm
 from fltest._base.model import NonNegative, Positive
 from fltest._base.rounds import Round
-from fltest.strategies._bounds import Expectation, UndefinedError, mean_bound, norm_tolerance
+from fltest.strategies._bounds import Expectation, UndefinedError, mean_bound, norm_tolerance, weighted_mean
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._precision import coarsest
 
@@ -118,6 +118,15 @@ class FixedClipping(Strategy):
             other = self._expectation(round, np.where(np.isfinite(norms), norms, 0), clip_norm, clip_norm)
             message = "a non-finite value switched clipping off for its update, whose other values came through whole"
             yield Mistake("clipping_disabled", message, other.value, other.bound)
+        if scalars := [name for name in round.layout.floats if not round.model[name].ndim]:
+            whole = weighted_mean(round, round.shares)
+            message = f"a 0-d tensor was counted in the norm, and not scaled with the rest: {scalars[0]}"
+            yield Mistake(
+                "scalar_not_clipped",
+                message,
+                expected.value | {name: whole.value[name] for name in scalars},
+                expected.bound | {name: whole.bound[name] for name in scalars},
+            )
         if len(round.layout.floats) < len(round.model):
             value = self._with_counters(round, clip_norm)
             message = "integer buffers, such as BatchNorm's batch counter, were counted in the update's norm"
