@@ -126,8 +126,15 @@ class AdaptiveClipping(FixedClipping):
             sigma = self.noise_deviation(clip_norm, len(norms))
             return float(squares / (2 * sigma**2) + step.size * np.log(sigma) if sigma else squares)
 
+        ends = low, high
         for _ in range(6):
-            grid = np.geomspace(low, high, 65)
+            grid = np.geomspace(*ends, 65)
             best = int(np.argmin([cost(clip_norm) for clip_norm in grid]))
-            low, high = grid[max(best - 1, 0)], grid[min(best + 1, 64)]
-        return float(grid[best])
+            ends = grid[max(best - 1, 0)], grid[min(best + 1, 64)]
+        found = float(grid[best])
+        # Comparing squares finds half of float64's digits. The step is linear in the norm, which gives the rest.
+        shares = clipped_shares(round, norms, found) * units
+        slope = (shares * (norms > found)) @ updates / found
+        if self.noise_multiplier or not slope.any():
+            return found
+        return float(np.clip(found + (step - shares @ updates) @ slope / (slope @ slope), low, high))
