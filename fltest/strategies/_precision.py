@@ -1,5 +1,6 @@
 """How finely, and how far, each tensor's type counts."""
 
+import functools
 from typing import NamedTuple
 
 from fltest._base.rounds import Round
@@ -24,11 +25,15 @@ _PRECISIONS = {
 }
 
 
+_name_of = functools.cache(str)
+
+
 def precision_of(round: Round, name: str) -> Precision:
     """The coarser of the model's own type and the replies'. Integers may be averaged in float32."""
     if name not in round.layout.floats:
         return FLOAT32
-    types = {round.layout.dtypes[name], *(reply.arrays[name].dtype.name for reply in round.replies)}
+    # Asking a dtype for its name is slow, so each is asked once.
+    types = [round.layout.dtypes[name], *map(_name_of, {reply.arrays[name].dtype for reply in round.replies})]
     return max((_PRECISIONS[one] for one in types if one in _PRECISIONS), key=lambda one: one.epsilon)
 
 
