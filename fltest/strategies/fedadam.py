@@ -12,7 +12,7 @@ from fltest.strategies._optimizer import AdaptiveOptimizer, only, stepped_buffer
 
 
 class FedAdam(AdaptiveOptimizer):
-    """As fedadagrad, with v = β₂v + (1−β₂)Δ². No bias correction, unless Adam's own is asked for."""
+    """m = β₁m + (1−β₁)Δ; v = β₂v + (1−β₂)Δ²; x + ηm/(√v + τ). No bias correction, unless Adam's own is asked for."""
 
     beta_2: Decay = 0.99
     bias_correction: bool = False

@@ -9,7 +9,7 @@ from fltest.strategies._optimizer import AdaptiveOptimizer
 
 
 class FedYogi(AdaptiveOptimizer):
-    """As fedadagrad, with v = v − (1−β₂)Δ²·sign(v − Δ²)."""
+    """m = β₁m + (1−β₁)Δ; v = v − (1−β₂)Δ²·sign(v − Δ²); x + ηm/(√v + τ)."""
 
     beta_2: Decay = 0.99
 
