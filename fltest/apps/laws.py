@@ -30,8 +30,9 @@ Aggregate = Callable[[Sequence[Reply]], Replayed]
 class Laws:
     """Gathers, over the rounds that it is given, the strategy's `properties`: laws that it may rightly break."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, *, needs_copy: bool = True) -> None:
         self.place = place
+        self.needs_copy = needs_copy  # of the process for each trial, as aggregating changes the strategy
         self.properties: dict[str, str] = {}
         self.doubts: dict[str, str] = {}
         self.rounds: list[int] = []
@@ -44,6 +45,13 @@ class Laws:
         self.rounds.append(round.number)
         self.has_influence |= bool(findings)  # a trial that ends at a broken law has not looked for it
         return findings
+
+    def final_findings(self) -> list[Finding]:
+        """What only all the rounds together can show."""
+        if not self.rounds or self.has_influence:
+            return []
+        message = f"{self.place}: the new model does not depend on the replies; return their aggregate"
+        return [Finding(round=self.rounds[0], stage="aggregation", cause="replies_ignored", message=message)]
 
 
 class _Trial:
@@ -61,7 +69,7 @@ class _Trial:
             seed_globals(seed)
             return self._aggregate(replies)
 
-        return in_fork(work, patience(0))
+        return in_fork(work, patience(0)) if self._laws.needs_copy else work()
 
     def _try(self, what: str, replies: Sequence[Reply]) -> Weights | None:
         try:
@@ -100,6 +108,7 @@ class _Trial:
             self._laws.properties["random"] = "its result is random"
         if is_seeded:
             ignored = self._replies_without_influence()
+            yield from () if is_random else self._key_order_does_not_matter()
             yield from () if is_random else self._order_does_not_matter(selects=bool(ignored))
         else:
             self._laws.has_influence = True
@@ -142,6 +151,15 @@ class _Trial:
             message = f"in round {self._round.number}, client {clients} had no influence, as under robust selection"
             self._laws.properties.setdefault("selection", message)
         return ignored
+
+    def _key_order_does_not_matter(self) -> Iterator[Finding]:
+        names = list(self._round.layout.dtypes)
+        if any(list(reply.arrays) != names for reply in self._replies):
+            ordered = [replace(one, arrays={name: one.arrays[name] for name in names}) for one in self._replies]
+            result = self._try("keys in the model's order", ordered)
+            if result is not None and not self._is_close(self._plain.model, result):
+                message = "a reply whose keys come in another order gives another model; pair tensors by name"
+                yield self._finding("key_order_dependent", message)
 
     def _order_does_not_matter(self, *, selects: bool) -> Iterator[Finding]:
         replies, distinct = self._replies, [self._plain.model]

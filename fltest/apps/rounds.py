@@ -151,10 +151,7 @@ class StrategyAudit:
         return audit
 
     def _without_definition(self, laws: Laws, audit: Audit, findings: list[Finding]) -> list[Finding]:
-        place, broken = self.server.place, list(self._broken_laws)
-        if laws.rounds and not laws.has_influence:
-            message = f"{place}: the new model does not depend on the replies; return their aggregate"
-            broken.append(Finding(round=laws.rounds[0], stage="aggregation", cause="replies_ignored", message=message))
+        place, broken = self.server.place, [*self._broken_laws, *laws.final_findings()]
         held = f"{place} was held to the laws of a strategy in {len(laws.rounds)} replayed round(s)"
         if self._auditors and audit.error_over_bound:
             audit.notes.append(f"{place} is no strategy that FLTest knows; it equals {name_of(self._auditors[0][0])}")
