@@ -76,13 +76,14 @@ def _kept_from_before(chosen: Callable[[list[str]], list[str]]) -> Fault:
 
 def _swapped(new: Weights, memory: Memory) -> Weights:
     floats = [name for name in new if is_float(memory.model[name])]
-    first, second = next((a, b) for a in floats for b in floats if a != b and new[a].shape == new[b].shape)
+    pairs = ((a, b) for a in floats for b in floats if a != b and new[a].shape == new[b].shape)
+    first, second = next(pairs, (floats[0], floats[0]))
     return new | {first: new[second], second: new[first]}
 
 
 def _counter_zeroed(new: Weights, memory: Memory) -> Weights:
-    name = next(name for name in new if not is_float(memory.model[name]))
-    return new | {name: np.zeros_like(new[name])}
+    counters = [name for name in new if not is_float(memory.model[name])]
+    return new | {name: np.zeros_like(new[name]) for name in counters[:1]}
 
 
 def _with_nan(new: Weights, memory: Memory) -> Weights:
@@ -118,7 +119,9 @@ FAULTS = {
     "mask_made_nan": Fault(
         aggregate=lambda new, memory: map_floats(new, lambda name, array: array + 0 * memory.model[name])
     ),
-    "nan_spread": Fault(aggregate=lambda new, _: new | {"spare": new["spare"] + 0 * new["spare"].sum()}),
+    "nan_spread": Fault(
+        aggregate=lambda new, _: map_floats(new, lambda name, array: array + (np.nan if np.isnan(array).any() else 0))
+    ),
     "float64_in_float32": Fault(aggregate=lambda new, _: map_floats(new, lambda name, array: array.astype(np.float32))),
     "counts_by_position": Fault(replies=_first_rounds_counts, needs_shuffling=True),
     "second_fault_later": Fault(
