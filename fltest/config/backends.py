@@ -78,7 +78,11 @@ def has_engines(name: str) -> bool:
 def distributions() -> list[str]:
     """Every distribution that a cell may use: the task's, and each backend's."""
     engines = [engine for backend in backends().values() for engine in backend.engines.values()]
-    return list(dict.fromkeys(["torch", "numpy", "torchvision", *(name for one in engines for name in one.packages)]))
+    return list(
+        dict.fromkeys(
+            ["torch", "numpy", "torchvision", "hypothesis", *(name for one in engines for name in one.packages)]
+        )
+    )
 
 
 def known_packages() -> list[str]:

@@ -48,7 +48,9 @@ class Labeller:
             f"{mark}{params[name]}" for mark, name in (("c", "num_clients"), ("r", "num_rounds")) if name in params
         ]
         # An app that failed early has shown no strategy.
-        if "strategy" in params and (params["strategy"] != written(DEFAULTS["strategy"]) or "strategy" in self._extra):
+        if "strategy" in params and (
+            params["strategy"] != written(DEFAULTS["strategy"]) or "strategy" in self._extra or not words
+        ):
             words.append(show(params["strategy"]))
         words += [f"{name}={show(params[name])}" for name in self._extra if name in params and name != "strategy"]
         return " ".join(words)

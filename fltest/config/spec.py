@@ -9,6 +9,7 @@ from fltest._base.seeds import stable_hash
 from fltest.config.apps import RUN_CONFIG, RUNNERS, Scalar
 from fltest.config.backends import backend_named, backends, has_engines
 from fltest.config.descriptor import Engine
+from fltest.config.hunts import BY_LAWS, Hunt
 from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, written
 
 
@@ -22,6 +23,7 @@ class RunSpec(Knobs):
     app: str | None = None  # a user's own, in place of FLTest's task
     run_config: tuple[tuple[str, Scalar], ...] = ()
     stated: tuple[str, ...] = ()  # the knobs that the config sets for an app, which otherwise keeps its own
+    hunt: Hunt | None = None  # synthetic rounds, in place of FLTest's task
     channels: int
     num_classes: int
     base_dir: str  # the config's folder: where its relative paths start
@@ -35,7 +37,7 @@ class RunSpec(Knobs):
     @cached_property
     def logical_key(self) -> str:
         """Shared by the runs that should agree: the spec without what names the implementation."""
-        return stable_hash(effective_settings(self) if self.app else self._identity("experiment"))
+        return stable_hash(effective_settings(self) if self.app or self.hunt else self._identity("experiment"))
 
     def _identity(self, scope: str) -> dict[str, Any]:
         # Defaults are left out, so that a knob added later changes no id.
@@ -49,6 +51,10 @@ class RunSpec(Knobs):
 
 def effective_settings(spec: RunSpec) -> dict[str, Any]:
     """The knobs that shape the result, as plain data."""
+    if spec.hunt:
+        strategy = BY_LAWS if spec.hunt.by_laws else written(spec.strategy)
+        asked = spec.hunt.model_dump(mode="json", exclude_defaults=True, exclude={"by_laws"})
+        return {"strategy": strategy, "seed": spec.seed, **{f"hunt.{key}": value for key, value in asked.items()}}
     if spec.app:
         stated = {name: written(getattr(spec, name)) for name in (*spec.stated, "seed") if name != "timeout"}
         return {"app": spec.app, **stated, **{RUN_CONFIG + key: value for key, value in spec.run_config}}
@@ -87,3 +93,9 @@ def aggregation_source(spec: RunSpec) -> str:
     if backend.owns(spec.strategy):
         return "built-in"
     return "supplied" if backend.framework else "formula"
+
+
+def as_hunt(spec: RunSpec, hunt: Hunt, **changes: Any) -> RunSpec:
+    """The cell that hunts on the spec's backend, strategy and implementation."""
+    fields = {name: getattr(spec, name) for name in RunSpec.model_fields}
+    return RunSpec.model_validate(fields | {"hunt": hunt, "engine": "inprocess", "device": "cpu"} | changes)

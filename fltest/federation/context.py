@@ -13,12 +13,18 @@ from fltest.tasks.task import Task
 from fltest.trace.format import TRACE_VERSION, Header, ReplyEntry
 
 
+def shuffled_places(spec: RunSpec, round: int) -> list[int]:
+    """Turned by one each round, so that no client keeps its place: code that relies on places must fail."""
+    return ((derive_rng(spec.seed, "reply order").permutation(spec.num_clients) + round) % spec.num_clients).tolist()
+
+
 class Context(ABC):
     """A cell's lies in files, which a simulator's processes share. A synthetic federation's lies in memory."""
 
     def __init__(self, spec: RunSpec, scratch: Path) -> None:
         self.spec, self.scratch = spec, scratch
         self.shuffles_replies = spec.implementation is not None
+        self.serialises = True  # an in-process transport does, as on the wire
         self.lock = threading.RLock()  # a process has one model, and some servers call from several threads
 
     @property
@@ -46,12 +52,9 @@ class Context(ABC):
 
     def reply_order(self) -> list[int] | None:
         """Each client's place among this round's replies, or None to leave them as they arrive."""
-        size = self.spec.num_clients
-        if not self.shuffles_replies:
-            return list(range(size)) if self.spec.reply_order == "client" else None
-        # Turned by one each round, so that no client keeps its place: code that relies on places must fail.
-        places = derive_rng(self.spec.seed, "reply order").permutation(size)
-        return ((places + self.open_round()) % size).tolist()
+        if self.shuffles_replies:
+            return shuffled_places(self.spec, self.open_round())
+        return list(range(self.spec.num_clients)) if self.spec.reply_order == "client" else None
 
     @abstractmethod
     def open_round(self) -> int:

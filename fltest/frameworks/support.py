@@ -22,12 +22,17 @@ def private_imports(framework: str) -> Iterator[None]:
         ) from error
 
 
-def build_implementation(spec: RunSpec, base: type, offered: dict[str, Any]) -> Any:
-    """The user's strategy, given those of the offered arguments and the strategy's params that it names."""
+def implementation_arguments(spec: RunSpec, offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the offered arguments and the strategy's params that the user's strategy names."""
     assert spec.implementation is not None
-    factory = usercode.load(spec.implementation, spec.base_dir)
-    accepted = _argument_names(factory)
-    built = factory(**{key: value for key, value in (spec.strategy.params | offered).items() if key in accepted})
+    accepted = _argument_names(usercode.load(spec.implementation, spec.base_dir))
+    return {key: value for key, value in (spec.strategy.params | offered).items() if key in accepted}
+
+
+def build_implementation(spec: RunSpec, base: type, offered: dict[str, Any]) -> Any:
+    """The user's strategy, built with those."""
+    assert spec.implementation is not None
+    built = usercode.load(spec.implementation, spec.base_dir)(**implementation_arguments(spec, offered))
     if not isinstance(built, base):
         raise FLTestError(f"{spec.implementation} must be a {base.__module__}.{base.__name__} on {spec.framework}")
     return built

@@ -1,6 +1,5 @@
 """Flower's class for each strategy, with every parameter passed explicitly. Imports no Flower."""
 
-from types import ModuleType
 from typing import Any
 
 from fltest.config.spec import RunSpec
@@ -48,7 +47,9 @@ def has_class(strategy: Strategy) -> bool:
     return type(strategy) in _CLASSES and not (isinstance(strategy, AdaptiveOptimizer) and strategy.initial_v)
 
 
-def _arguments(strategy: Strategy, spec: RunSpec, *, legacy: bool) -> dict[str, Any]:
+def own_arguments(spec: RunSpec, *, legacy: bool) -> dict[str, Any]:
+    """Those that make Flower's class the spec's strategy."""
+    strategy = spec.strategy.definition()
     malicious = "num_malicious_clients" if legacy else "num_malicious_nodes"
     match strategy:
         case FedProx():
@@ -72,10 +73,10 @@ def _arguments(strategy: Strategy, spec: RunSpec, *, legacy: bool) -> dict[str, 
     return {}
 
 
-def build_strategy(strategies: ModuleType, spec: RunSpec, options: dict[str, Any], *, legacy: bool) -> Any:
+def build_strategy(strategies: Any, spec: RunSpec, options: dict[str, Any], *, legacy: bool) -> Any:
     """`strategies` is Flower's module of them; `options` are the arguments that all of them take."""
     definition = spec.strategy.definition()
-    arguments = options | _arguments(definition, spec, legacy=legacy)
+    arguments = options | own_arguments(spec, legacy=legacy)
     if spec.implementation:
         return build_implementation(spec, strategies.Strategy, arguments)
     name = "Krum" if legacy and isinstance(definition, MultiKrum) else _CLASSES[type(definition)]

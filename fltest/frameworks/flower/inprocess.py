@@ -19,10 +19,10 @@ RUN_ID = SERVER_NODE = 1
 FIRST_CLIENT_NODE = 100
 
 
-def run_in_process(server_app: Any, client_app: Any, num_clients: int) -> None:
+def run_in_process(server_app: Any, client_app: Any, num_clients: int, *, serialises: bool) -> None:
     """Run both apps in this process."""
     TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, RUN_ID, SERVER_NODE
-    server_app(LocalGrid(client_app, num_clients), _context(SERVER_NODE, {}))
+    server_app(LocalGrid(client_app, num_clients, serialises=serialises), _context(SERVER_NODE, {}))
 
 
 def _context(node: int, node_config: dict[str, Any]) -> Context:
@@ -36,10 +36,11 @@ def _over_the_wire(message: Message) -> Message:
 
 
 class LocalGrid(Grid):
-    """A Grid that calls the ClientApp itself, with each message serialised as on the wire."""
+    """A Grid that calls the ClientApp itself, and may serialise each message as on the wire."""
 
-    def __init__(self, client_app: Any, num_clients: int) -> None:
+    def __init__(self, client_app: Any, num_clients: int, *, serialises: bool) -> None:
         self._client_app = client_app
+        self._pass = _over_the_wire if serialises else lambda message: message
         self._run = Run.create_empty(RUN_ID)
         self._contexts = {
             node: _context(node, {"partition-id": index, "num-partitions": num_clients})
@@ -68,8 +69,8 @@ class LocalGrid(Grid):
         for message in messages:
             tickets.append(uuid.uuid4().hex)
             with self._one_at_a_time:
-                reply = self._client_app(_over_the_wire(message), self._contexts[message.metadata.dst_node_id])
-                self._replies[tickets[-1]] = _over_the_wire(reply)
+                reply = self._client_app(self._pass(message), self._contexts[message.metadata.dst_node_id])
+                self._replies[tickets[-1]] = self._pass(reply)
         return tickets
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:

@@ -18,7 +18,7 @@ def launch(federation: Federation, server_app: Any, client_app: Any) -> None:
     if spec.engine == "inprocess":
         from fltest.frameworks.flower.inprocess import run_in_process
 
-        run_in_process(server_app, client_app, spec.num_clients)
+        run_in_process(server_app, client_app, spec.num_clients, serialises=federation._cell.serialises)
         return
     # Deprecated, but its successor `flwr run` leaves a SuperLink running and exits 0 after an error.
     from flwr.simulation import run_simulation

@@ -49,7 +49,7 @@ class _Client(NumPyClient):
             config["server_round"],
             {**settings, "proximal_mu": config.get("proximal_mu", 0.0)},
         )
-        return list(weights.values()), count, {"client": self._index}
+        return [weights[name] for name in federation._cell.task.initial], count, {"client": self._index}
 
 
 def _strategy(federation: Federation) -> Any:
