@@ -7,6 +7,7 @@ channels:
 dependencies:
   - python=3.11
   - pytorch-cpu>=2.4
+  - hypothesis>=6.100
   - numpy>=1.26
   - pillow>=10
   - psutil>=5.9

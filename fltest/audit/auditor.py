@@ -17,7 +17,7 @@ from fltest.audit.health import check_constants, check_health
 from fltest.audit.warnings import Warnings
 from fltest.records.findings import Audit, Finding
 from fltest.strategies import Strategy
-from fltest.strategies._bounds import UndefinedError
+from fltest.strategies._bounds import Expectation, UndefinedError
 from fltest.strategies._constants import Masks, set_aside_constants
 from fltest.trace.format import Header
 
@@ -46,6 +46,20 @@ class Auditor:
                 if self.strategy.has_state and self._state_lost_in is None:
                     self._state_lost_in = round.number
         self.audit.warnings, self.audit.notes = self._warnings.all(), self._delivery.notes()
+
+    def allowed(self, round: Round) -> list[Expectation]:
+        """What the definition allows for the next round, with the constants in their places. It is not judged."""
+        cleared, constants = set_aside_constants(round)
+
+        def whole(value: Weights) -> Weights:
+            return value | {name: np.where(mask, round.model[name], value[name]) for name, mask in constants.items()}
+
+        with np.errstate(all="ignore"):
+            return [replace(one, value=whole(one.value)) for one in self.strategy.expectations(cleared, self._state)]
+
+    def type_warnings(self) -> list[str]:
+        """Those of the warnings that are about the server, whatever its inputs."""
+        return self._warnings.of_types()
 
     def _findings(self, round: Round) -> Iterator[Finding]:
         if layout_problem(round.model, self._initial):

@@ -107,6 +107,11 @@ def _crash_cause(run: RunResult) -> str:
     return "crash: " + re.sub(r"\d+(\.\d+)?", "N", (run.error or "").partition("\n")[0])[:200]
 
 
+def crash_kind(error: str) -> str:
+    """Coarser than a crash's cause: the type of the innermost exception that the error names."""
+    return "crash: " + ["error", *re.findall(r"\b[A-Z]\w+(?:Error|Exception|Exit|Iteration)\b", error)][-1]
+
+
 def describe(finding: Finding) -> list[str]:
     """A finding as lines for the user."""
     lines = [f"round {finding.round}, {finding.stage}: {finding.message}"]

@@ -26,6 +26,10 @@ class Warnings:
         idle = f"the strategy's mean never differed from plain FedAvg, so this run does not test it{because}"
         return [*self._first.values(), *([idle] if self._may_be_idle and self._was_idle else [])]
 
+    def of_types(self) -> list[str]:
+        """Those on types that the server changed."""
+        return [text for kind, text in self._first.items() if kind.endswith("type")]
+
     def look_at(self, round: Round) -> None:
         """Gather those of a round's replies and result."""
         if senders := non_finite_senders(round):

@@ -21,10 +21,10 @@ PACKAGE = Path(__file__).parents[1]
 # Source that every cell runs. Reading configs, checking and reporting are not here, so editing them trains nothing.
 SHARED_SOURCES = (
     *(f"{room}/*.py" for room in ("_base", "attacks", "audit", "cell", "defenses", "federation", "frameworks")),
-    *(f"{room}/*.py" for room in ("apps", "records", "strategies", "tasks", "trace")),
+    *(f"{room}/*.py" for room in ("apps", "hunt", "records", "strategies", "tasks", "trace")),
     *(
         f"config/{name}.py"
-        for name in ("apps", "backends", "choices", "datasets", "descriptor", "job", "knobs", "spec")
+        for name in ("apps", "backends", "choices", "datasets", "descriptor", "hunts", "job", "knobs", "spec")
     ),
 )
 
@@ -111,6 +111,8 @@ def distributions_used(spec: RunSpec) -> list[str]:
     """The task's, and the backend's on its engine."""
     if spec.app:
         return ["numpy", *engine_of(spec).packages]
+    if spec.hunt:
+        return ["torch", "numpy", "hypothesis", *engine_of(spec).packages]
     return ["torch", "numpy", *engine_of(spec).packages, *(["torchvision"] if spec.model_name == "ResNet18" else [])]
 
 

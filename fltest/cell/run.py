@@ -79,7 +79,7 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
         error = supervise(lambda: _work_on_app(job, scratch, status), status, spec.timeout, lifeline, ask_for_stacks)
         error = f"{line}: {error}" if error and (line := dumped_line(scratch)) else error
     else:
-        error = supervise(lambda: _work(scratch, status, spec.device), status, spec.timeout, lifeline)
+        error = supervise(lambda: _work(job, scratch, status), status, spec.timeout, lifeline)
     if edited := edited_file(job):
         error = f"{edited} was edited while the grid was running; run it again"
     went_on = round_folder(scratch / TRACE_FOLDER, spec.num_rounds + 1).exists()
@@ -95,6 +95,8 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
         params, rounds = params | status.params() | ({"num_rounds": len(history)} if history else {}), len(history)
         if audit and not error and "num_rounds" in spec.stated and rounds != spec.num_rounds:
             audit.warnings.append(f"{spec.num_rounds} rounds were asked for, and the app ran {rounds}")
+    elif spec.hunt:
+        pass  # its rounds are those of many federations
     elif error is None and len(history) < spec.num_rounds:
         finding = missing_round(len(history) + 1, spec.num_rounds)
         error = f"round {finding.round}: {finding.message}"
@@ -118,9 +120,13 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     )
 
 
-def _work(scratch: Path, status: CellStatus, device: str) -> None:
+def _work(job: Job, scratch: Path, status: CellStatus) -> None:
     try:
-        enter_sandbox(scratch, device)
+        enter_sandbox(scratch, job.spec.device)
+        if job.spec.hunt:
+            from fltest.hunt.run import run_hunt
+
+            return run_hunt(job, scratch)
         from fltest.federation.facade import run_backend  # torch, unless the process is warm
         from fltest.federation.on_disk import CellContext
 
@@ -131,7 +137,8 @@ def _work(scratch: Path, status: CellStatus, device: str) -> None:
     except BaseException as error:
         if status.error() is None:
             traceback.print_exc()
-            status.add_error(usercode.describe(error, []))
+            files = [Path(file) for file in job.user_files]
+            status.add_error(usercode.describe(error, files))
 
 
 def _work_on_app(job: Job, scratch: Path, status: CellStatus) -> None:

@@ -1,6 +1,6 @@
 """What an audit found."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fltest.records.stored import Record
 
@@ -48,6 +48,52 @@ class Check(Record):
         return cls(name=name, **verdict._asdict())
 
 
+class Reproducer(Record):
+    """A script that needs the framework alone, and what it printed when FLTest ran it."""
+
+    source: str
+    expected: str
+    found: str
+
+
+class HuntFailure(Record):
+    """One way in which synthetic rounds failed, and the smallest example of it."""
+
+    cause: str
+    part: str  # what is wrong: a stage, "buffers" or "crash"
+    is_vague: bool  # the cause describes the arrays, and several faults may share it
+    needs: list[str]  # the features without which its example did not fail so
+    count: int  # of scenarios
+    beside: str | None = None  # a cause that the example shows without those features too
+    finding: Finding | None = None  # None for a crash
+    error: str | None = None
+    strategy: str | dict[str, Any]
+    clients: int
+    rounds: int
+    numbers: int  # in the model
+    reproducer: Reproducer | None = None
+    no_reproducer: str | None = None  # why
+
+
+class HuntTally(Record):
+    """What became of the ordinary inputs, or of the hostile ones. All is counted in rounds."""
+
+    rounds: int = 0
+    passed: int = 0
+    failed: int = 0
+    unjudged: dict[str, int] = {}
+    refusals: dict[str, int] = {}
+
+
+class HuntRecord(Record):
+    """A hunt of one strategy on one backend. `untried` names the features that its rounds did not reach."""
+
+    ordinary: HuntTally = HuntTally()
+    hostile: HuntTally = HuntTally()
+    untried: list[str] = []
+    failures: list[HuntFailure] = []
+
+
 class Audit(Record):
     """The verdict on one run."""
 
@@ -62,6 +108,7 @@ class Audit(Record):
     checks: list[Check] = []  # of its clients, its evaluation and its privacy mods
     is_built_in: bool = False  # the framework's own code aggregated
     laws: str | None = None  # what was checked in place of a formula
+    hunt: HuntRecord | None = None  # of synthetic rounds, in place of findings
 
     @property
     def findings(self) -> list[Finding]:

@@ -101,6 +101,10 @@ class Trace:
             result=self._model(round_folder(self.folder, number) / AGGREGATE_FILE),
         )
 
+    def replies(self, number: int) -> list[Reply]:
+        """One round's, also if it never got an aggregate."""
+        return [self._reply(folder, entry) for folder, entry in self.entries(number)]
+
     def _reply(self, folder: Path, entry: ReplyEntry) -> Reply:
         arrays = self._model(folder / SENT_FILE) if entry.status == "ok" else {}
         extras = _read_arrays(folder / EXTRAS_FILE) if (folder / EXTRAS_FILE).exists() else {}

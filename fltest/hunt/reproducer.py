@@ -1,0 +1,128 @@
+"""A shrunk failure as a script that needs NumPy and the framework alone. It is run before it is offered."""
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import runpy
+from pathlib import Path
+
+from fltest._base.arrays import Weights
+from fltest._base.errors import FLTestError
+from fltest._base.rounds import Round
+from fltest.apps.calls import ReplayError
+from fltest.apps.forking import in_fork, patience
+from fltest.audit.outcomes import crash_kind
+from fltest.config.backends import backends
+from fltest.config.spec import RunSpec, aggregation_source
+from fltest.frameworks.drivers import Driver
+from fltest.hunt.checks import check_for
+from fltest.hunt.literals import is_uniform, model_literal
+from fltest.hunt.search import Example
+from fltest.records.findings import Reproducer
+from fltest.tasks.synthetic import Scenario, SyntheticTask
+
+MOST_NUMBERS = 3000
+_EXPECTED, _FOUND = "expected: ", "found:    "
+_SCRIPT = """\
+import logging
+import sys
+import traceback
+
+import numpy as np
+from numpy import inf, nan
+
+{imports}
+
+logging.disable(logging.WARNING)
+np.random.seed(0)
+
+MODEL = {model}
+# Each round's replies as they arrive: the client, its number of examples, and the model that it sends.
+ROUNDS = [
+{rounds}]
+
+
+{function}
+
+def shown(value):
+    if not isinstance(value, dict):
+        return str(value)
+    return "; ".join(name + " " + np.array2string(np.ravel(one), 10**6, separator=", ") for name, one in value.items())
+
+
+{check}print({expected!r} + shown(expected))
+print({found!r} + shown(found))
+sys.exit(0 if is_right else 1)
+"""
+
+
+def make_reproducer(example: Example, scratch: Path) -> Reproducer:
+    """Raises FLTestError, with the reason, if none can be written or if it does not fail as the example does."""
+    context, scenario = example.trial.context, example.trial.scenario
+    imports, function = _driver(context.spec, scenario)
+    rounds = [*context.rounds, context.round_so_far({})][: example.symptom.round]
+    arrivals = [[update.client for update in updates] for updates in scenario.rounds]
+    replies = [_replies(round, order, scenario) for round, order in zip(rounds, arrivals, strict=False)]
+    arrays = [array for round in replies for _, sent in round.values() for array in sent.values()]
+    if sum(array.size for array in arrays if not is_uniform(array)) > MOST_NUMBERS:
+        raise FLTestError(f"it does not shrink to {MOST_NUMBERS:,} numbers")
+    lines = [
+        [f"        {client}: ({count}, {model_literal(sent)}),\n" for client, (count, sent) in round.items()]
+        for round in replies
+    ]
+    source = _SCRIPT.format(
+        imports="\n".join(imports),
+        model=model_literal(scenario.initial),
+        rounds="".join(f"    {{\n{''.join(some)}    }},\n" for some in lines),
+        function=function,
+        check=check_for(example),
+        expected=_EXPECTED,
+        found=_FOUND,
+    )
+    source = source if example.symptom.finding is None else source.replace("import traceback\n", "", 1)
+    return _confirmed(source, example, scratch)
+
+
+def _driver(spec: RunSpec, scenario: Scenario) -> Driver:
+    if spec.framework in backends() and aggregation_source(spec) in ("built-in", "user"):
+        package = backends()[spec.framework].run.partition(":")[0].rpartition(".")[0]
+        if package.startswith("fltest.") and importlib.util.find_spec(f"{package}.reproducer"):
+            return importlib.import_module(f"{package}.reproducer").driver(spec, scenario)
+    raise FLTestError(f"FLTest cannot drive what aggregates on {spec.framework} without its adapter")
+
+
+def _replies(round: Round, order: list[int], scenario: Scenario) -> dict[int, tuple[int, Weights]]:
+    """After a crash, some clients have not been called."""
+    sent = {reply.client: (int(reply.weight), reply.arrays) for reply in round.replies}
+    task = SyntheticTask(scenario)
+    for client in set(order) - set(sent):
+        reply = task.train(client, round.number, round.model, {}, {}).reply
+        sent[client] = int(reply.weight), reply.arrays
+    return {client: sent[client] for client in order}
+
+
+def _confirmed(source: str, example: Example, scratch: Path) -> Reproducer:
+    """It runs in a fork, since a new interpreter would take longer to import the framework than a cell hunts."""
+    file = scratch / "reproducer.py"
+    file.write_text(source, "utf-8")
+
+    def run() -> tuple[object, str]:
+        with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(io.StringIO()):
+            try:
+                runpy.run_path(str(file), run_name="__main__")
+            except SystemExit as end:
+                return end.code, printed.getvalue()
+        return 0, ""
+
+    try:
+        status, printed = in_fork(run, patience(0))
+    except ReplayError as problem:
+        raise FLTestError(f"its script could not run: {problem}") from None
+    expected, _, found = printed.rpartition(_EXPECTED)[2].strip().partition(f"\n{_FOUND}")
+    # A framework may wrap the error in one of another type.
+    error = example.trial.context.error or ""
+    is_same = example.symptom.finding or crash_kind(found) == example.symptom.cause or found.partition(": ")[2] in error
+    if status != 1 or not is_same:
+        raise FLTestError("the aggregation alone does not show it, so it lies in what is around it")
+    return Reproducer(source=source, expected=expected, found=found)

@@ -1,0 +1,128 @@
+"""One scenario on one backend, and the audit of its rounds."""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fltest._base.arrays import Weights, update_of
+from fltest._base.rounds import Round
+from fltest.audit.attendance import missing_round
+from fltest.audit.auditor import Auditor
+from fltest.audit.outcomes import crash_kind
+from fltest.config.spec import RunSpec
+from fltest.federation.facade import run_backend
+from fltest.federation.in_memory import MemoryContext
+from fltest.hunt.laws import hold_to_laws
+from fltest.records.findings import Audit, Finding
+from fltest.tasks.synthetic import Scenario
+
+# These causes say what the result looks like, and not what was done. Many faults give each of them.
+_VAGUE = {"wrong_selection", "not_clipped", "wrong_clip_norm", "step_scaled", "non_finite", "non_finite_spread"}
+
+
+class Symptom(NamedTuple):
+    """One way in which a trial failed. `part` is what is wrong: a stage, "buffers" or "crash"."""
+
+    cause: str
+    part: str
+    round: int
+    is_vague: bool
+    finding: Finding | None
+
+    @property
+    def kind(self) -> str:
+        """Shared by symptoms that may be of one fault."""
+        return self.part if self.is_vague and self.finding else self.cause
+
+
+@dataclass
+class Trial:
+    """`refusal` says how the server turned a hostile reply away without an error."""
+
+    scenario: Scenario
+    context: MemoryContext
+    audit: Audit
+    warnings: list[str] = field(default_factory=list)
+    refusal: str | None = None
+
+    @cached_property
+    def symptoms(self) -> list[Symptom]:
+        """The first of each kind, as far as the round after which the model or the server's state is spoilt."""
+        found = [self._symptom(finding) for finding in self.audit.findings]
+        if self.context.error:
+            found.append(Symptom(crash_kind(self.context.error), "crash", self.context.open_round(), True, None))
+        last = min((one.round for one in found if one.is_vague or one.part == "health"), default=math.inf)
+        # A value that came through makes all else in its round wrong too.
+        is_poisoned = any(one.round == last and one.part == "health" and one.cause != "infinity_lost" for one in found)
+        firsts: dict[str, Symptom] = {}
+        for one in found:
+            if one.round < last or (one.round == last and not (is_poisoned and one.is_vague and one.part != "health")):
+                firsts.setdefault(one.kind, one)
+        return list(firsts.values())
+
+    def _symptom(self, finding: Finding) -> Symptom:
+        layout, is_aggregate = self.scenario.layout, finding.stage == "aggregation"
+        is_buffer = is_aggregate and finding.tensor in layout.dtypes and finding.tensor not in layout.trainable
+        is_vague = finding.cause in _VAGUE or (is_aggregate and not finding.reproduced and not self.audit.laws)
+        return Symptom(finding.cause, "buffers" if is_buffer else finding.stage, finding.round, is_vague, finding)
+
+
+def play(spec: RunSpec, scratch: Path, scenario: Scenario) -> MemoryContext:
+    """Have the spec's backend run the scenario. An error ends up in the context."""
+    context = MemoryContext(spec, scratch, scenario)
+    with suppress(Exception, SystemExit), np.errstate(all="ignore"):
+        run_backend(context)
+    return context
+
+
+def audit_rounds(context: MemoryContext, rounds: Iterable[Round]) -> Auditor:
+    """An auditor that has judged these rounds of that federation."""
+    spec = context.spec
+    auditor = Auditor(spec.strategy.definition(spec.base_dir), context.task.initial, context.header())
+    for round in rounds:
+        auditor.check(round)
+    return auditor
+
+
+def run_trial(spec: RunSpec, scratch: Path, scenario: Scenario) -> Trial:
+    """The rounds are judged afterwards, so that an error of the audit's is never taken for the framework's."""
+    context = play(spec, scratch, scenario)
+    if spec.hunt and spec.hunt.by_laws:
+        trial = Trial(scenario, context, hold_to_laws(context, scenario, partial(play, spec, scratch)))
+    else:
+        auditor = audit_rounds(context, context.rounds)
+        trial = Trial(scenario, context, auditor.audit, [*context.warnings, *auditor.type_warnings()])
+    if not context.error and len(context.rounds) < len(scenario.rounds):
+        trial.audit.add(missing_round(context.open_round(), len(scenario.rounds)))
+    elif not context.error and any(finding.round == len(context.rounds) for finding in trial.audit.findings):
+        return _unless_refused(trial)
+    return trial
+
+
+def _unless_refused(trial: Trial) -> Trial:
+    """A server may leave a non-finite reply out, or skip its round."""
+    *earlier, last = trial.context.rounds
+    bad = [not _is_finite_update(reply.arrays, last) for reply in last.replies]
+    if not any(bad) or last.result.keys() != last.model.keys():
+        return trial
+    auditor = audit_rounds(trial.context, earlier)
+    if all(np.array_equal(last.result[name], last.model[name]) for name in last.model):
+        return replace(trial, audit=auditor.audit, refusal="it skipped the round")
+    replies = [replace(reply, status="failed") if out else reply for reply, out in zip(last.replies, bad, strict=True)]
+    auditor.check(replace(last, replies=replies))
+    audit = auditor.audit
+    if last.number in (*audit.inconclusive, *(finding.round for finding in audit.findings)):
+        return trial
+    return replace(trial, audit=audit, refusal="it left the reply out")
+
+
+def _is_finite_update(arrays: Weights, round: Round) -> bool:
+    return all(
+        np.isfinite(update_of(array, round.model[name])).all() for name, array in arrays.items() if name in round.model
+    )
