@@ -32,9 +32,10 @@ def _parser() -> argparse.ArgumentParser:
     training.add_argument("--cores", type=_positive, help="cells at a time (default: one for each core)")
     output = argparse.ArgumentParser(add_help=False)
     output.add_argument("-o", "--output", default="reports", help="the folder for reports (default: reports)")
-    reporting = argparse.ArgumentParser(add_help=False, parents=[config, training, output])
-    reporting.add_argument("--fresh", action="store_true", help="train again, ignoring cached cells")
-    reporting.add_argument("--profile", help="a Snakemake profile: `slurm`, or any other by name or folder")
+    caching = argparse.ArgumentParser(add_help=False, parents=[training, output])
+    caching.add_argument("--fresh", action="store_true", help="train again, ignoring cached cells")
+    caching.add_argument("--profile", help="a Snakemake profile: `slurm`, or any other by name or folder")
+    reporting = argparse.ArgumentParser(add_help=False, parents=[config, caching])
     strict = argparse.ArgumentParser(add_help=False)
     strict.add_argument("--strict", action="store_true", help="exit 1 also for any inconclusive outcome")
     checking = argparse.ArgumentParser(add_help=False, parents=[reporting, strict])
@@ -63,7 +64,20 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--seed", help="of the global random generators (default: 786)")
     audit.add_argument("--timeout", help="seconds after which the app is stopped and fails (default: 7200)")
     audit.add_argument("--keep-trace", action="store_true", help="keep the app's whole trace")
-    shrink = add("shrink", "shrink:shrink", "reduce each distinct failure to a minimal config", reporting)
+    hunt = add("hunt", "hunt:hunt", "fuzz strategies with synthetic rounds, and write reproducers", caching, strict)
+    hunt.add_argument("--framework", action="append", help="may be repeated (default: every installed backend)")
+    hunt.add_argument(
+        "--strategy",
+        action="append",
+        help="a name, '{name: …, params: {…}}' or my_formula.py:Mine; may be repeated (default: each backend's own)",
+    )
+    hunt.add_argument("--implementation", help="my_strategy.py:Mine, hunted against --strategy or else the laws")
+    hunt.add_argument("--rounds", type=_positive, help="for each strategy (default: 120, or 240 if it has state)")
+    hunt.add_argument("--seed", default="786", help="default: 786")
+    hunt.add_argument("--name", default="hunt", help="names the reports (default: hunt)")
+    shrink = add(
+        "shrink", "shrink:shrink", "reduce each distinct failure to a minimal config and a reproducer", reporting
+    )
     shrink.add_argument("--budget", type=_positive, default=120, help="candidates for each failure (default: 120)")
     add("plan", "inspect:plan", "show the grid and what is cached; trains nothing", config, verbose)
     pitfalls = add("pitfalls", "inspect:pitfalls", "say what the experiment cannot show; trains nothing", config)

@@ -9,19 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from fltest._base.errors import CANNOT_RUN, ConfigError, FLTestError
 from fltest._base.files import check_writable, write_atomically
 from fltest.apps.errors import MISSING_PACKAGE
 from fltest.audit.outcomes import audit_outcomes, check_outcomes
 from fltest.audit.recorded import audit_trace
+from fltest.commands.flags import strategy_flag
 from fltest.config.apps import app_name
-from fltest.config.choices import StrategyChoice
 from fltest.config.labels import Labeller, show
 from fltest.config.loading import config_from_data
-from fltest.config.problems import field_problems
-from fltest.config.yamlfile import read_yaml_value
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.launcher import Launcher, describe_status
 from fltest.pipeline.plan import Plan
@@ -31,6 +27,7 @@ from fltest.records.stored import with_checksum
 from fltest.reporting.overview import Overview
 from fltest.reporting.terminal import make_console, print_overview, say
 from fltest.testing.causes import group_causes
+from fltest.testing.known import label_known
 from fltest.testing.verdict import passes
 from fltest.trace.format import HEADER_FILE, INITIAL_FILE, ROUND_PREFIX
 from fltest.trace.reader import Trace
@@ -76,7 +73,7 @@ def _audit_trace(arguments: Namespace, name: str) -> tuple[RunResult, list[Outco
     if given := [flag for flag in (*_APP_FLAGS, "run_config", "keep_trace") if getattr(arguments, flag)]:
         raise FLTestError(f"--{given[0].replace('_', '-')} is for an app, and {arguments.folder} is a recorded trace")
     strategy, trace = (
-        _strategy("fedavg" if arguments.strategy is None else arguments.strategy),
+        strategy_flag("fedavg" if arguments.strategy is None else arguments.strategy),
         Trace(Path(arguments.folder)),
     )
     check_writable(Path(arguments.output))
@@ -88,7 +85,7 @@ def _audit_app(arguments: Namespace, place: Path) -> tuple[RunResult, list[Outco
     """One cell, never cached: an app may read data that FLTest cannot see."""
     entry: dict[str, Any] = {key: getattr(arguments, flag) for flag, key in _APP_FLAGS.items()}
     entry |= {"app": arguments.folder, "run_config": _run_config(arguments.run_config or [])}
-    entry["strategy"] = None if arguments.strategy is None else _strategy(arguments.strategy).written()
+    entry["strategy"] = None if arguments.strategy is None else strategy_flag(arguments.strategy).written()
     if arguments.python and "/" not in arguments.python:
         entry["python"] = shutil.which(arguments.python) or arguments.python
     try:
@@ -111,7 +108,9 @@ def _audit_app(arguments: Namespace, place: Path) -> tuple[RunResult, list[Outco
             launcher.stop_all()
     run = Judge(plan, {cell.folder: describe_status(status, place)}).result(cell)
     label = Labeller([run.params])
-    return run, [*audit_outcomes([run], label), *check_outcomes([run], label)]
+    (outcome,) = audit_outcomes([run], label)
+    label_known(outcome, run)
+    return run, [outcome, *check_outcomes([run], label)]
 
 
 def _run_config(texts: list[str]) -> dict[str, str]:
@@ -123,11 +122,3 @@ def _run_config(texts: list[str]) -> dict[str, str]:
     if wrong := [word for word in words if "=" not in word.lstrip("=")]:
         raise FLTestError(f"--run-config: write key=value with no space around the =, not '{wrong[0]}'")
     return {key: value for key, _, value in (word.partition("=") for word in words)}
-
-
-def _strategy(text: str) -> StrategyChoice:
-    value = read_yaml_value(text, "--strategy")
-    try:
-        return StrategyChoice.model_validate(value)
-    except ValidationError as error:
-        raise ConfigError("--strategy", *field_problems(error, value)) from None

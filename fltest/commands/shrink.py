@@ -14,11 +14,12 @@ from fltest.pipeline.invoke import train
 from fltest.pipeline.judge import Judge
 from fltest.reporting.overview import printable
 from fltest.reporting.terminal import make_console, say
+from fltest.shrinking.reproducers import reproduce
 from fltest.shrinking.search import Shrinker, distinct_failures
 
 
 def shrink(arguments: Namespace) -> int:
-    """Write a minimal config for each distinct failure."""
+    """Write a minimal config and a reproducer for each distinct failure."""
     plan, console, options = plan_of(arguments, "diff"), make_console(), options_of(arguments)
     config = plan.config
     if all(run.app for run in config.runs):
@@ -52,4 +53,6 @@ def shrink(arguments: Namespace) -> int:
         say(console, text.rstrip())
         spent = "; the budget ran out, so it may shrink further" if shrinker.is_spent else ""
         say(console, f"{shrinker.tried} candidates{spent}. Reproduce it with: fltest diff {shlex.quote(str(file))}")
+        cached = replace(options, fresh=False)
+        say(console, reproduce(plan, smallest, shrinker.failure, file.stem[-100:], cached, verbose=arguments.verbose))
     return 0

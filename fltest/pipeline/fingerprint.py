@@ -109,8 +109,8 @@ class Fingerprints:
         return self._code[reference]
 
     def data_key(self, spec: RunSpec) -> str:
-        """The key of the spec's dataset. An app brings its own."""
-        if spec.app:
+        """The key of the spec's dataset. An app brings its own, and a hunt has none."""
+        if spec.app or spec.hunt:
             return ""
         key = (spec.dataset, spec.dataset_cache_path)
         if key not in self._data_keys:

@@ -1,6 +1,7 @@
 """From a plan's stored cells to its reports."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from fltest._base.errors import FLTestError
@@ -13,9 +14,12 @@ from fltest.records.cells import FAILURE_FILE, CellRecord
 from fltest.records.reports import PAGES, Outcome, Report, RunResult, now, read_report, summarise
 from fltest.records.stored import is_intact, with_checksum
 from fltest.reporting.overview import Overview
+from fltest.reporting.reproducers import FOLDER, files_of, write_reproducers
 from fltest.testing.causes import group_causes
 from fltest.testing.differential import cross_framework, determinism
 from fltest.testing.expected import accept_known
+from fltest.testing.hunts import hunt_outcomes
+from fltest.testing.known import label_known
 from fltest.testing.metamorphic import check_sweep
 from fltest.testing.pitfalls import find_pitfalls
 
@@ -83,12 +87,12 @@ class Judge:
         elif kind == "differential":
             rule = {"mode": "cross_framework", "metric": metric, "tolerance": tolerance}
             outcomes = cross_framework(runs, metric, tolerance)
-        for outcome in audit_outcomes(runs, Labeller(run.params for run in runs)):
-            others = plan.merged_runs.get(outcome.evidence["run_ids"][0], [])
-            outcome.warnings += [f"this cell also stands for the run {name}, which is the same" for name in others]
-            outcomes.append(outcome)
-        outcomes = accept_known(outcomes, runs, testing.expected, metric, tolerance)
-        outcomes += check_outcomes(runs, Labeller(run.params for run in runs))
+        if kind == "hunt":
+            stem = Path(plan.stem)
+            outcomes = hunt_outcomes(runs, str(stem.parent / FOLDER / stem.name[:100]))
+        else:
+            outcomes = accept_known([*outcomes, *self._audits(runs)], runs, testing.expected, metric, tolerance)
+            outcomes += check_outcomes(runs, Labeller(run.params for run in runs))
         return Report.model_validate(
             {
                 "title": f"{plan.config.name}: {kind}",
@@ -104,9 +108,19 @@ class Judge:
             }
         )
 
+    def _audits(self, runs: list[RunResult]) -> list[Outcome]:
+        by_id, outcomes = {run.run_id: run for run in runs}, audit_outcomes(runs, Labeller(run.params for run in runs))
+        for outcome in outcomes:
+            (run_id,) = outcome.evidence["run_ids"]
+            others = self._plan.merged_runs.get(run_id, [])
+            outcome.warnings += [f"this cell also stands for the run {name}, which is the same" for name in others]
+            label_known(outcome, by_id[run_id])
+        return outcomes
+
     def write_report(self, kind: str) -> Report:
         """Run one check and store its report."""
         report = self.report(kind)
+        write_reproducers(report.outcomes, report.runs)
         write_atomically(Path(self._plan.report_path(kind)), with_checksum(report))
         self._reports[kind] = report
         return report
@@ -117,13 +131,18 @@ class Judge:
             try:
                 report = read_report(self._plan.report_path(kind))
                 is_current = report.experiment == self._plan.experiment and is_intact(self._plan.report_path(kind))
-                self._reports[kind] = report if is_current else None
+                self._reports[kind] = (
+                    report if is_current and all(map(Path.exists, files_of(report.outcomes))) else None
+                )
             except (OSError, FLTestError):
                 self._reports[kind] = None
         return self._reports[kind]
 
     def withdraw(self, kind: str) -> None:
-        """Remove a report, and the pages that quote it."""
+        """Remove a report, its reproducers, and the pages that quote it."""
+        with suppress(OSError, FLTestError):
+            for file in files_of(read_report(self._plan.report_path(kind)).outcomes):
+                Path(self._plan.stem).parent.joinpath(FOLDER, file.name).unlink(missing_ok=True)
         for path in (self._plan.report_path(kind), *(self._plan.stem + suffix for suffix in PAGES)):
             Path(path).unlink(missing_ok=True)
         self._reports[kind] = None

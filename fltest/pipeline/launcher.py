@@ -25,6 +25,8 @@ _CHILDREN = threading.Lock()
 
 def _worth_preloading(spec: RunSpec) -> list[str]:
     modules = list(engine_of(spec).preload(spec))
+    if spec.hunt:
+        modules.append("fltest.hunt.run")
     if any(attack.name == "dlg" for attack in spec.attacks):
         modules.append("torch._dynamo")  # for L-BFGS
     return [*modules, "torchvision"] if spec.model_name == "ResNet18" else modules

@@ -23,7 +23,7 @@ from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, TRACE_FO
 from fltest.records.stored import is_intact
 
 RESULTS = "results"
-KINDS = ("run", "differential", "determinism", "metamorphic")
+KINDS = ("run", "differential", "determinism", "metamorphic", "hunt")
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,10 @@ class Cell:
 
 
 class Plan:
-    """`command` is "run", "diff", "metamorphic", or "all" for whichever checks the config names."""
+    """`command` is "run", "diff", "metamorphic", or "all" for whichever checks the config names.
+
+    For "hunt", `specs` stand in place of the config's own.
+    """
 
     def __init__(
         self,
@@ -101,6 +104,7 @@ class Plan:
         fingerprints: Fingerprints | None = None,
         *,
         keep_trace: bool = False,
+        specs: list[RunSpec] | None = None,
     ) -> None:
         self.config = config
         self.command = command
@@ -108,7 +112,7 @@ class Plan:
         self.stem = str(Path(output, config.name))
         self._fingerprints = fingerprints or Fingerprints(config._source)
         space = Space(config)
-        self.specs = specs_in(space)
+        self.specs = specs or specs_in(space)
         self.coverage = space.coverage()
         self.sweeps = [sweep for relation in config.testing.metamorphic for sweep in sweeps_of(config, relation)]
         try:
@@ -133,7 +137,7 @@ class Plan:
     def kinds(self) -> list[str]:
         """The reports that the command writes."""
         testing = self.config.testing
-        if self.command in ("run", "metamorphic"):
+        if self.command in ("run", "metamorphic", "hunt"):
             return [self.command]
         parity = testing.differential.enabled and (self._can_compare or "differential" in testing.model_fields_set)
         wanted = {
@@ -142,7 +146,7 @@ class Plan:
             "determinism": testing.determinism.enabled,
             "metamorphic": self.command == "all" and bool(self.sweeps),
         }
-        return [kind for kind in KINDS if wanted[kind]]
+        return [kind for kind in KINDS if wanted.get(kind)]
 
     @cached_property
     def _can_compare(self) -> bool:
@@ -172,7 +176,9 @@ class Plan:
     def experiment(self) -> str:
         """Changes whenever a report of this config would."""
         cells = [(cell.name, cell.spec.run_name) for cell in (*self.grid, *self.points)]
-        code = source_digest("config/*.py", "pipeline/*.py", "testing/*.py", "reporting/*.py", "reporting/templates/*")
+        code = source_digest(
+            "config/*.py", "pipeline/*.py", "testing/*.py", "reporting/*.py", "reporting/templates/*", "bundled/*.toml"
+        )
         return stable_hash([self.config.model_dump_json(warnings=False), cells, code])
 
     def missing_packages(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Several JSON reports of one experiment as one view, which every format renders."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +37,11 @@ class Failure:
     scope: str
     advice: str
 
+    @property
+    def is_known(self) -> bool:
+        """Whether all of them are among the findings that FLTest ships."""
+        return all("known" in outcome.evidence for outcome in self.outcomes)
+
 
 class Overview:
     """The runs and outcomes of some reports, each once, and their verdict."""
@@ -49,7 +55,7 @@ class Overview:
                 self.runs.setdefault(run.run_id, run)
             for outcome in report.outcomes:
                 # A cell's audit stands in several reports, under labels that may differ.
-                is_of_cell = outcome.test_type in ("audit", "app")
+                is_of_cell = outcome.test_type in ("audit", "app") and report.kind != "hunt"
                 name = (outcome.status, outcome.evidence.get("check")) if is_of_cell else (outcome.name, outcome.detail)
                 outcomes.setdefault((check_name(outcome), name, *outcome.evidence["run_ids"]), outcome)
         self.outcomes = list(outcomes.values())
@@ -58,10 +64,10 @@ class Overview:
 
     @cached_property
     def audits(self) -> dict[str, Outcome]:
-        """Each run's audit, by run_id."""
+        """Each run's audit, by run_id. Of a hunt's several, the worst."""
         return {
             outcome.evidence["run_ids"][0]: outcome
-            for outcome in self.outcomes
+            for outcome in sorted(self.outcomes, key=lambda outcome: _SEVERITY.index(outcome.status))
             if outcome.test_type == "audit" and outcome.status != "XPASS"
         }
 
@@ -88,16 +94,21 @@ class Overview:
 
     @cached_property
     def failures(self) -> list[Failure]:
-        """The audit's diagnoses come last, where a reader of a terminal looks first."""
+        """The audit's diagnoses come last, and of those the unknown ones, where a reader of a terminal looks first."""
         failures = []
         for cause in group_causes(self.outcomes, list(self.runs.values())):
             outcomes = [self.outcomes[place] for place in cause.outcomes]
             scope = ", ".join(f"{name} {show(value)}" for name, value in cause.common.items())
             failures.append(Failure(outcomes, f"only with {scope}" if scope else "", self._advice(outcomes[0])))
-        return sorted(failures, key=lambda failure: failure.outcomes[0].test_type == "audit")
+        return sorted(failures, key=lambda failure: (failure.outcomes[0].test_type == "audit", not failure.is_known))
 
     def _advice(self, outcome: Outcome) -> str:
         runs = [self.runs[run_id] for run_id in outcome.evidence["run_ids"]]
+        if "reproducer" in outcome.evidence:
+            command = shlex.join(["python", outcome.evidence["reproducer"]])
+            return f"run {command}; {outcome.evidence['bug_report']} is the text of a bug report"
+        if "arrays" in outcome.evidence:
+            return f"the shrunk round's arrays are in {outcome.evidence['arrays']}"
         if outcome.test_type == "app":
             return f"change the app as said above, and run it again; its own output is in {runs[0].folder}/{LOG_FILE}"
         if outcome.test_type == "audit" and "app" in runs[0].params:

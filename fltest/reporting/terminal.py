@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -12,7 +13,9 @@ from rich.text import Text
 from fltest.config.knobs import DEFAULTS, written
 from fltest.config.labels import Params, show, varying_knobs
 from fltest.records.reports import Outcome, Pitfall, RunResult, summarise
-from fltest.reporting.overview import MARKS, Overview, printable
+from fltest.reporting.overview import MARKS, Overview, printable, worst
+from fltest.testing.hunts import hunt_of
+from fltest.testing.known import known_findings
 from fltest.testing.verdict import check_name, idle_checks
 
 MAX_ROWS = 20
@@ -78,13 +81,18 @@ def print_grid(
 
 def print_overview(console: Console, overview: Overview) -> None:
     """Print the runs, the checks, the failures by cause, and the verdict."""
-    _print_runs(console, overview)
+    is_hunt = [report.kind for report in overview.reports] == ["hunt"]
+    (_print_hunts if is_hunt else _print_runs)(console, overview)
     for check, outcomes in overview.by_check.items():
         if check == "app" and len(overview.runs) == 1:
             _print_checklist(console, outcomes)
         else:
             _print_unfailed(console, check, outcomes)
     failures = overview.failures
+    if is_hunt:
+        _print_known(console, overview)
+        failures = [replace(one, outcomes=[o for o in one.outcomes if "known" not in o.evidence]) for one in failures]
+        failures = [failure for failure in failures if failure.outcomes]
     briefly = failures[:-MAX_LISTED]
     for failure in briefly[:MAX_ROWS]:
         first = failure.outcomes[0]
@@ -136,6 +144,36 @@ def _print_runs(console: Console, overview: Overview) -> None:
     print_grid(console, [run.params for run in runs], ["run", *metrics, "seconds", "audit"], rows)
     if len(runs) > MAX_ROWS:
         say(console, f"and {len(runs) - MAX_ROWS:,} more cells, in the HTML report and the CSV", "dim")
+
+
+def _print_hunts(console: Console, overview: Overview) -> None:
+    def row(run: RunResult) -> list[Any]:
+        outcomes = [outcome for outcome in overview.outcomes if outcome.evidence["run_ids"] == [run.run_id]]
+        hunt, failed = hunt_of(run), [outcome for outcome in outcomes if outcome.status == "FAIL"]
+        known = sum("known" in outcome.evidence for outcome in failed)
+        return [
+            run.run_name + (" (supplied)" if run.aggregation == "supplied" else ""),
+            show(run.params["strategy"]),
+            hunt.ordinary.rounds + hunt.hostile.rounds if hunt else "",
+            *(
+                status_text(worst([one.status for one in outcomes if one.evidence.get("inputs", inputs) == inputs]))
+                for inputs in ("ordinary", "hostile")
+            ),
+            known or "",
+            len(failed) - known or "",
+        ]
+
+    headers = ["run", "strategy", "rounds", "ordinary inputs", "hostile inputs", "known failures", "new failures"]
+    print_table(console, headers, map(row, overview.runs.values()))
+
+
+def _print_known(console: Console, overview: Overview) -> None:
+    """A line for each, so that a new failure stands out."""
+    for known in known_findings().values():
+        if shown := [one.evidence for one in overview.outcomes if known.id in one.evidence.get("known", [])]:
+            say(console, f"✗ {len(shown)} × {known.line}")
+            if file := next((evidence["reproducer"] for evidence in shown if "reproducer" in evidence), None):
+                say(console, _INDENT + file, "dim")
 
 
 def _print_checklist(console: Console, outcomes: list[Outcome]) -> None:

@@ -10,7 +10,8 @@ from fltest.records.reports import Cause, Outcome, RunResult
 def signature(outcome: Outcome) -> str:
     """Two failures with one signature fail in the same way."""
     evidence = outcome.evidence
-    return f"{evidence.get('stage') or evidence.get('mode') or outcome.test_type}/{evidence['cause']}"
+    needs = f" with {'+'.join(evidence['needs'])}" if evidence.get("needs") else ""
+    return f"{evidence.get('stage') or evidence.get('mode') or outcome.test_type}/{evidence['cause']}{needs}"
 
 
 def group_causes(outcomes: Sequence[Outcome], runs: Sequence[RunResult]) -> list[Cause]:

@@ -6,13 +6,12 @@ from fltest.config.checks import Expected
 from fltest.records.findings import Finding
 from fltest.records.reports import Outcome, RunResult
 from fltest.testing.differential import cross_framework
+from fltest.testing.known import strategy_name
 
 
 def _applies(entry: Expected, run: RunResult) -> bool:
     """An entry speaks of a framework's own class, and never of a user's code or of our formula."""
-    strategy = run.params.get("strategy", "")
-    name = strategy if isinstance(strategy, str) else strategy["name"]
-    return (entry.framework, entry.strategy, "built-in") == (run.framework, name, run.aggregation)
+    return (entry.framework, entry.strategy, "built-in") == (run.framework, strategy_name(run), run.aggregation)
 
 
 def _covers(entry: Expected, finding: Finding) -> bool:

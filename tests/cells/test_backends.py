@@ -1,5 +1,4 @@
 import json
-import runpy
 
 import pytest
 import torch
@@ -71,7 +70,7 @@ def test_parameters_that_a_frameworks_class_lacks_make_the_run_supplied(cell, fr
 
 
 @pytest.mark.parametrize("name", FINDINGS)
-def test_each_finding_is_reported_and_confirmed_by_the_framework_alone(cell, name):
+def test_training_reaches_each_finding_that_has_a_config(cell, name):
     reference, *others = expand_run_specs(load_config(EXAMPLES / "findings" / f"{name}.yaml"))
     right = cell.of_spec(reference)
     assert_passes(right)
@@ -79,10 +78,6 @@ def test_each_finding_is_reported_and_confirmed_by_the_framework_alone(cell, nam
         warnings = [text for text in record.audit.warnings if text not in right.audit.warnings]
         said = [record.error or "", *(finding.cause for finding in record.audit.findings[:1]), *warnings]
         assert any(text.startswith(FINDINGS[name]) for text in said)
-    confirmations = runpy.run_path(EXAMPLES / "findings" / "confirm.py")["FINDINGS"]
-    assert list(confirmations) == list(FINDINGS)
-    defined, found = confirmations[name]()
-    assert found != (defined if isinstance(defined, str) else pytest.approx(defined, rel=0.05))
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -18,7 +18,7 @@ REPORT = targets.report_stem  # such as reports/my_config
 wildcard_constraints:
     cell="[0-9a-f]+-[0-9a-f]+",
     dataset="[^/]+",
-    kind="run|differential|determinism|metamorphic",
+    kind="run|differential|determinism|metamorphic|hunt",
 
 
 def requested_files(wildcards):

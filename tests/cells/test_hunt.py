@@ -1,0 +1,117 @@
+import ast
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import FIXTURES, ROOT
+
+from fltest.cli import _parser
+from fltest.commands.hunt import plan_hunt
+from fltest.commands.selftest import PLANTED_IN
+from fltest.config.spec import aggregation_source
+from fltest.records.reports import RunResult
+from fltest.reporting.reproducers import write_reproducers
+from fltest.strategies import STRATEGIES
+from fltest.testing.hunts import hunt_outcomes
+
+
+@pytest.fixture
+def hunt(cell, tmp_path, monkeypatch):
+    """The outcomes of one hunt's cell, with its reproducers written."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(FIXTURES / "hunted.py", tmp_path)
+
+    def run(*flags):
+        (spec,) = plan_hunt(_parser().parse_args(["hunt", *map(str, flags)])).specs
+        facts = {"run_name": spec.run_name, "logical_key": "", "engine": spec.engine, "num_classes": 0}
+        record = cell.of_spec(spec)
+        assert record.error is None
+        result = RunResult(**dict(record), **facts, aggregation=aggregation_source(spec), folder=str(cell.folder))
+        outcomes = hunt_outcomes([result], "found")
+        write_reproducers(outcomes, [result])
+        return outcomes
+
+    return run
+
+
+def statuses(outcomes):
+    return [outcome.status for outcome in outcomes]
+
+
+def by_cause(outcomes):
+    return {outcome.evidence["cause"]: outcome for outcome in outcomes if outcome.status == "FAIL"}
+
+
+def run_script(outcome):
+    return subprocess.run([sys.executable, outcome.evidence["reproducer"]], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_independent_float32_implementation_raises_no_alarm(hunt, strategy):
+    outcomes = hunt("--framework", f"{ROOT / 'benchmarks' / 'plain.py'}:run", "--strategy", strategy)
+    assert (by_cause(outcomes), outcomes[0].status) == ({}, "PASS")
+
+
+@pytest.mark.parametrize(
+    ("framework", "strategy", "findings"),
+    [
+        ("flwr", "bulyan", {"flower_bulyan_one_pass", "flower_krum_mask", "flower_key_order"}),
+        ("flwr_legacy", "adaptive_clipping", {"flower_clipping_wrong_way", "flower_scalar_not_clipped"}),
+        ("nvflare", "fedavg", {"nvflare_zero_weight", "nvflare_float16_overflow"}),
+    ],
+)
+def test_known_findings_are_found_labelled_and_reproduced_by_the_framework_alone(hunt, framework, strategy, findings):
+    failed = [one for one in hunt("--framework", framework, "--strategy", strategy) if one.status == "FAIL"]
+    known = {one.evidence["known"][0]: one for one in failed if "known" in one.evidence}
+    assert findings <= known.keys()
+    outcome = known[min(findings)]
+    assert (outcome.evidence["framework"], outcome.evidence["strategy"]) == (framework, strategy)
+    assert "known in " in outcome.detail
+    done = run_script(outcome)
+    assert (done.returncode, [line.split(":")[0] for line in done.stdout.splitlines()]) == (1, ["expected", "found"])
+    nodes = list(ast.walk(ast.parse(Path(outcome.evidence["reproducer"]).read_bytes())))
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
+    assert packages == {"numpy", framework.removesuffix("_legacy")}
+
+
+def test_one_fault_does_not_mask_the_next_and_a_reproducer_passes_once_its_fault_is_fixed(hunt, tmp_path):
+    found = by_cause(hunt("--implementation", "hunted.py:TwoFaults", "--strategy", "fedavg"))
+    assert found["crash: IndexError"].evidence["needs"] == ["empty"]
+    outcome = found["unweighted"]
+    assert "known" not in outcome.evidence
+    assert "shrunk to 2 client(s), 1 round(s)" in outcome.detail
+    assert "McMahan" in (tmp_path / outcome.evidence["bug_report"]).read_text()
+    assert run_script(outcome).returncode == 1
+    source = tmp_path / "hunted.py"
+    source.write_text(source.read_text().replace("[1] * len(counts)", "counts"))
+    assert run_script(outcome).returncode == 0
+
+
+def test_refusing_a_hostile_input_is_correct(hunt):
+    outcomes = hunt("--implementation", "hunted.py:Right", "--strategy", "fedavg")
+    assert statuses(outcomes) == ["PASS", "PASS"]
+    assert "a reply is not finite" in outcomes[1].detail
+
+
+def test_too_few_rounds_earn_no_pass(hunt):
+    assert statuses(hunt("--framework", "flwr", "--strategy", "fedavg", "--rounds", 5)) == ["INCONCLUSIVE"] * 2
+
+
+def test_without_a_formula_the_laws_judge(hunt):
+    right = hunt("--implementation", "hunted.py:Right", "--rounds", 50)
+    assert statuses(right) == ["PASS", "SKIP"]
+    assert "no formula was checked" in right[0].detail
+    wrong = by_cause(hunt("--implementation", "hunted.py:FirstCountsTwice", "--rounds", 5))
+    assert run_script(wrong["order_dependent"]).returncode == 1
+
+
+@pytest.mark.parametrize("framework", PLANTED_IN)
+@pytest.mark.parametrize(("fault", "cause"), [("nan_spread", "non_finite_spread"), ("float16_down", "float16_down")])
+def test_a_planted_fault_is_named_and_its_arrays_kept(hunt, framework, fault, cause, tmp_path):
+    outcome = by_cause(hunt("--framework", f"{PLANTED_IN[framework]}:{fault}", "--rounds", 60))[cause]
+    assert "no reproducer: " in outcome.detail
+    assert (tmp_path / outcome.evidence["arrays"] / "new_global.safetensors").exists()
