@@ -42,6 +42,7 @@ benchmark: install
 	$(OFFLINE) $(BIN)/python benchmarks/audit.py
 	$(OFFLINE) $(BIN)/python benchmarks/speed.py
 	$(OFFLINE) $(BIN)/python benchmarks/apps.py
+	$(OFFLINE) $(BIN)/python benchmarks/hunt.py
 
 pins:
 	$(BIN)/python -m pip list --format freeze --exclude fltest --exclude pip > constraints.txt

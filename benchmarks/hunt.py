@@ -1,0 +1,98 @@
+"""The figures of `fltest hunt`: what it finds, how fast, and whether it raises false alarms.
+
+python benchmarks/hunt.py [findings] [planted] [speed] [alarms]
+"""
+
+import json
+import math
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from harness import machine, timed
+
+from fltest.commands.selftest import FAULTS, PLANTED_IN
+from fltest.strategies import STRATEGIES
+from fltest.testing.known import known_findings
+
+HERE = Path(__file__).parent
+SEEDS = (1, 2, 3)
+QUIET_ROUNDS = 100_000
+SPEED_ROUNDS = 3000
+
+
+def hunted(folder: Path, *flags: object) -> tuple[dict[str, Any], float]:
+    seconds = timed(folder, "fltest", "hunt", *flags, allow_failure=True).seconds
+    return json.loads((folder / "reports" / "hunt_hunt.json").read_bytes()), seconds
+
+
+def failures(report: dict[str, Any]) -> list[dict[str, Any]]:
+    return [outcome for outcome in report["outcomes"] if outcome["status"] == "FAIL"]
+
+
+def counted(report: dict[str, Any], key: str) -> int:
+    return sum(run["audit"]["hunt"][inputs][key] for run in report["runs"] for inputs in ("ordinary", "hostile"))
+
+
+def findings(folder: Path) -> bool:
+    is_met = True
+    for seed in SEEDS:
+        report, seconds = hunted(folder, "--seed", seed)
+        found = failures(report)
+        missed = known_findings().keys() - {key for one in found for key in one["evidence"].get("known", [])}
+        new = [one["name"] for one in found if "known" not in one["evidence"]]
+        bare = [one["name"] for one in found if "reproducer" not in one["evidence"]]
+        print(f"seed {seed}: {seconds:.0f} s, {counted(report, 'rounds'):,} rounds, {len(found)} failures")
+        print(f"  of {len(known_findings())} findings, missed: {sorted(missed)}; new: {new}; no reproducer: {bare}")
+        is_met &= not missed and seconds < 180
+    return is_met
+
+
+def planted(folder: Path) -> bool:
+    backends = {f"{module}:{fault}": fault for module in PLANTED_IN.values() for fault in FAULTS}
+    report, _ = hunted(folder, *(word for backend in backends for word in ("--framework", backend)))
+    causes: dict[str, list[str]] = {backend: [] for backend in backends}
+    for outcome in failures(report):
+        causes[outcome["evidence"]["framework"]].append(outcome["evidence"]["cause"])
+    missed = {backend: found for backend, found in causes.items() if FAULTS[backends[backend]][2] not in found}
+    print(f"{len(backends) - len(missed)} of {len(backends)} planted faults named; not named: {missed}")
+    return not missed
+
+
+def speed(folder: Path) -> bool:
+    report, _ = hunted(folder, "--framework", "flwr", "--strategy", "fedavg", "--rounds", SPEED_ROUNDS)
+    rate = counted(report, "rounds") / report["runs"][0]["audit"]["seconds"]
+    timed(folder, "python", HERE / "flower_floor.py", SPEED_ROUNDS)
+    floor = float((folder / "benchmark.log").read_text().split()[-1])
+    print(
+        f"Flower's FedAvg: {rate:.0f} audited rounds a second on a core; Flower alone {floor:.0f} ({rate / floor:.2f})"
+    )
+    return rate >= 200
+
+
+def alarms(folder: Path) -> bool:
+    is_met = True
+    strategies = [word for name in STRATEGIES for word in ("--strategy", name)]
+    for backend in ("reference", f"{HERE / 'plain.py'}:run"):
+        report, _ = hunted(
+            folder, "--framework", backend, *strategies, "--rounds", math.ceil(QUIET_ROUNDS / len(STRATEGIES))
+        )
+        for outcome in failures(report):
+            print(outcome["name"], outcome["detail"], sep="\n")
+        reasons: Counter[str] = Counter()
+        for run in report["runs"]:
+            for inputs in ("ordinary", "hostile"):
+                reasons.update(run["audit"]["hunt"][inputs]["unjudged"])
+        print(f"{Path(backend).name}: {len(failures(report))} alarms in {counted(report, 'rounds'):,} rounds")
+        print(f"  {counted(report, 'passed'):,} passed; not judged: {reasons.most_common(4)}")
+        is_met &= not failures(report)
+    return is_met
+
+
+if __name__ == "__main__":
+    print(machine())
+    parts = [part for part in (findings, planted, speed, alarms) if part.__name__ in (sys.argv[1:] or [part.__name__])]
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(0 if all([part(Path(scratch)) for part in parts]) else 1)  # noqa: C419  every part runs

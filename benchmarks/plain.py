@@ -1,0 +1,134 @@
+"""Every strategy again, from its paper and in float32, as a backend. It shares no code with FLTest's definitions.
+
+It is what a careful framework would do, so the audit must raise no alarm on it.
+"""
+
+import numpy as np
+
+
+def run(federation):
+    spec, model = federation.spec, federation.initial_weights()
+    server = Server(spec.strategy.name, spec.strategy.params, model)
+    for number in range(1, spec.num_rounds + 1):
+        replies = [federation.client(index).fit(model, number) for index in range(spec.num_clients)]
+        model = server.aggregate(model, [arrays for arrays, _ in replies], [count for _, count in replies], number)
+        federation.on_round(model)
+
+
+class Server:
+    def __init__(self, name, params, model):
+        self.name, self.params, self.state = name, params, {}
+        self.floats = [key for key, array in model.items() if array.dtype.kind == "f"]
+        self.clip_norm, self.rng = params.get("clip_norm"), np.random.default_rng(model_seed(model))
+
+    def aggregate(self, model, replies, counts, number):
+        # A float64 model keeps its precision. Infinities that are part of the model stay out of the arithmetic.
+        work = {key: np.float64 if array.dtype == np.float64 else np.float32 for key, array in model.items()}
+        fixed = {key: np.isinf(array) & (key in self.floats) for key, array in model.items()}
+        old = {key: np.where(fixed[key], 0, model[key]).astype(work[key]) for key in model}
+        sent = {
+            key: np.stack([np.where(fixed[key], 0, reply[key]) for reply in replies]).astype(work[key]) for key in model
+        }
+        rule = getattr(self, "optimizer" if self.name.startswith(("fedada", "fedyogi", "fedavgm")) else self.name)
+        self.number, self.counts = number, counts
+        new = rule(old, sent)
+        return {
+            key: np.where(fixed[key], array, new[key] if key in self.floats else np.rint(new[key])).astype(array.dtype)
+            for key, array in model.items()
+        }
+
+    def mean(self, stack):
+        total, result = sum(self.counts), np.zeros_like(stack[0])
+        for count, array in zip(self.counts, stack, strict=True):
+            result = result + array * (count / total) if count or not total else result
+        return result
+
+    def fedavg(self, old, sent):
+        return {key: self.mean(stack) for key, stack in sent.items()}
+
+    fedprox = fedavg
+
+    def optimizer(self, old, sent):
+        new, p = self.fedavg(old, sent), self.params
+        for key in self.floats:
+            if "running_" in key:
+                continue
+            delta = self.mean(sent[key] - old[key])
+            m, v = self.state.get(key, (np.zeros_like(delta), np.full_like(delta, p.get("initial_v", 0))))
+            if self.name == "fedavgm":
+                m = p["beta"] * m + delta
+                step = p["eta"] * m
+            else:
+                m = p["beta_1"] * m + (1 - p["beta_1"]) * delta
+                if self.name == "fedadagrad":
+                    v = v + delta * delta
+                elif self.name == "fedadam":
+                    v = p["beta_2"] * v + (1 - p["beta_2"]) * delta * delta
+                else:
+                    v = v - (1 - p["beta_2"]) * delta * delta * np.sign(v - delta * delta)
+                step = p["eta"] * m / (np.sqrt(v) + p["tau"])
+            self.state[key], new[key] = (m, v), old[key] + step
+        return new
+
+    def trimmed_mean(self, old, sent, cut=None):
+        cut = self.params["trim"] if cut is None else cut
+        return {key: np.sort(stack, axis=0)[cut : len(stack) - cut].mean(axis=0) for key, stack in sent.items()}
+
+    def median(self, old, sent):
+        return self.trimmed_mean(old, sent, (len(self.counts) - 1) // 2)
+
+    def ranked(self, sent, among):
+        rows = np.concatenate([sent[key].reshape(len(self.counts), -1) for key in self.floats], axis=1)[among]
+        squares = ((rows[:, None] - rows[None]) ** 2).sum(axis=2)
+        squares[np.isnan(squares) | np.eye(len(among), dtype=bool)] = np.inf
+        nearest = max(1, len(among) - self.params["num_byzantine"] - 2)
+        return [among[place] for place in np.argsort(np.sort(squares, axis=1)[:, :nearest].sum(axis=1))]
+
+    def multi_krum(self, old, sent, count=None):
+        size = len(self.counts)
+        count = count or self.params["num_selected"] or size - self.params["num_byzantine"]
+        best = self.ranked(sent, list(range(size)))[:count]
+        return {key: stack[best].mean(axis=0) for key, stack in sent.items()}
+
+    def krum(self, old, sent):
+        return self.multi_krum(old, sent, 1)
+
+    def bulyan(self, old, sent):
+        faulty, left, picked = self.params["num_byzantine"], list(range(len(self.counts))), []
+        while len(left) > 2 * faulty:
+            picked.append(self.ranked(sent, left)[0])
+            left.remove(picked[-1])
+        new = {}
+        for key, stack in sent.items():
+            values = stack[picked]
+            closest = np.argsort(np.abs(values - np.median(values, axis=0)), axis=0)[: len(picked) - 2 * faulty]
+            new[key] = np.take_along_axis(values, closest, axis=0).mean(axis=0)
+        return new
+
+    def fixed_clipping(self, old, sent):
+        new, size, p = self.fedavg(old, sent), len(self.counts), self.params
+        updates = {key: sent[key] - old[key] for key in self.floats}
+        self.norms = np.sqrt(sum((updates[key] ** 2).reshape(size, -1).sum(axis=1) for key in self.floats))
+        multiplier = p["noise_multiplier"]
+        if multiplier and "count_stddev" in p:
+            multiplier = (multiplier**-2 - (2 * p["count_stddev"]) ** -2) ** -0.5
+        for key, stack in updates.items():
+            clipped = [
+                update * min(1, self.clip_norm / max(float(norm), 1e-300))
+                if np.isfinite(norm)
+                else np.zeros_like(update)
+                for update, norm in zip(stack, self.norms, strict=True)
+            ]
+            noise = self.rng.normal(0, multiplier * self.clip_norm / size, old[key].shape)
+            new[key] = old[key] + self.mean(np.stack(clipped)) + noise.astype(old[key].dtype)
+        return new
+
+    def adaptive_clipping(self, old, sent):
+        new, p = self.fixed_clipping(old, sent), self.params
+        unclipped = np.sum(self.norms <= self.clip_norm) + self.rng.normal(0, p["count_stddev"])
+        self.clip_norm *= float(np.exp(-p["eta"] * (unclipped / len(self.counts) - p["target_quantile"])))
+        return new
+
+
+def model_seed(model):
+    return list(b"".join(array.tobytes()[:16] for array in model.values()))
