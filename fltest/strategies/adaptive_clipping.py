@@ -106,6 +106,9 @@ class AdaptiveClipping(FixedClipping):
             yield Mistake(
                 "clip_norm_wrong_way", moved.format(before, used, facts["clip_norm"]), other.value, other.bound
             )
+            for mistake in super().mistakes(round, other):
+                if mistake.cause != "counters_in_norm":
+                    yield mistake._replace(message=f"{mistake.message}; the clipping norm had also moved the wrong way")
             before, used = followed.backwards_with_counters
             message = moved.format(before, used, facts["clip_norm"]) + "; integer buffers were counted in the norms"
             yield Mistake("clip_norm_wrong_way", message, self._with_counters(round, used))
