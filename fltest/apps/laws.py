@@ -81,7 +81,9 @@ class _Trial:
     def _gap(self, first: Weights, second: Weights) -> float:
         if any(name not in one or one[name].shape != first[name].shape for name in self._floats for one in (second,)):
             return np.inf
-        return float(np.linalg.norm(np.concatenate([update_of(first[n], second[n]).ravel() for n in self._floats])))
+        # Not where the model has an infinity, such as a mask's: a NaN there would differ even from itself.
+        steps = [update_of(first[name], second[name])[np.isfinite(self._round.model[name])] for name in self._floats]
+        return float(np.linalg.norm(np.concatenate(steps)))
 
     def _is_close(self, first: Weights, second: Weights) -> bool:
         """A server optimizer may magnify rounding, so a small share of its step is allowed too."""

@@ -45,7 +45,7 @@ MEAN = {mean}
 expected, found = {sigma:.6g}, float(np.sqrt(np.mean((aggregate(MODEL, ROUNDS)[{name!r}] - MEAN) ** 2)))
 is_right = {low:.3f} * expected < found < {high:.3f} * expected  # six standard errors
 """
-_SAME = "is_right = all(np.allclose(found[name], expected[name], rtol=1e-3, atol=0) for name in expected)\n"
+_SAME = "is_right = all(np.allclose(found[name], expected[name], 1e-3, 0, equal_nan=True) for name in expected)\n"
 _LAWS = {
     "order_dependent": """\
 expected = aggregate(MODEL, ROUNDS)  # the same replies in the opposite order must give the same
