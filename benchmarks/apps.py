@@ -36,7 +36,9 @@ def run_flower_app(engine: str, nodes: int, epochs: int) -> None:
     server, client = ServerApp(), ClientApp(client_fn=lambda context: None, mods=[configured])
     server.main()(main)
     if engine == "inprocess":
-        importlib.import_module("fltest.frameworks.flower.inprocess").run_in_process(server, client, nodes)
+        importlib.import_module("fltest.frameworks.flower.inprocess").run_in_process(
+            server, client, nodes, serialises=True
+        )
     else:
         with patch.dict("os.environ", PYTHONPATH=sys.path[-1]):
             importlib.import_module("flwr.simulation").run_simulation(server, client, nodes)
