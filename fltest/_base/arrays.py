@@ -48,6 +48,11 @@ def named_like(weights: Weights, template: Weights) -> Weights:
     return weights
 
 
+def only(weights: Weights, names: Iterable[str]) -> Weights:
+    """Those of the tensors."""
+    return {name: weights[name] for name in names}
+
+
 def copied(weights: Mapping[str, Any]) -> Weights:
     """A copy that shares no memory with the original."""
     return {name: np.array(array) for name, array in weights.items()}

@@ -7,6 +7,13 @@ class FLTestError(Exception):
     """Something that the user can fix."""
 
 
+class PlannedFailureError(Exception):
+    """A client fails because the config asks for it. The framework has to deal with that."""
+
+    def __init__(self, text: str = "this client fails on purpose") -> None:
+        super().__init__(text)
+
+
 class ConfigError(FLTestError):
     """A config that cannot run. `problems` holds one line for each thing to fix."""
 

@@ -21,6 +21,7 @@ class Turn:
     num_attackers: int
     num_classes: int
     rng: "np.random.Generator"
+    _clients_per_round: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class RunFacts:
     """The facts of a run that a parameter can clash with."""
 
     num_clients: int
+    clients_per_round: int
     num_rounds: int
     num_classes: int
     has_images: bool

@@ -12,6 +12,9 @@ from fltest._base.arrays import Weights
 
 ClientId = int | str
 Told = Mapping[str, float | str]
+# Only an "ok" reply counts. The others sent nothing, sent other tensors, or were turned away by a defense.
+ReplyStatus = Literal["ok", "failed", "malformed", "excluded"]
+EXTRA_PREFIX = "extra/"  # of a reply's extras, while they travel among its tensors
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,39 @@ def usual_layout(dtypes: Mapping[str, str]) -> Layout:
 
 @dataclass(frozen=True)
 class Reply:
-    """What one client sent back. `weight` is usually its number of examples."""
+    """What one client sent back. `weight` is usually its number of examples.
+
+    Where a privacy filter stands between the two, `seen` is what the server got of `arrays`.
+    """
 
     client: ClientId
     arrays: Weights
     weight: float
     extras: Weights = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
-    status: Literal["ok", "failed"] = "ok"
+    status: ReplyStatus = "ok"
+    seen: Weights | None = None
+
+
+def split_extras(sent: Weights) -> tuple[Weights, Weights]:
+    """A reply's tensors, and its extras under their own names."""
+    extras = {name.removeprefix(EXTRA_PREFIX): one for name, one in sent.items() if name.startswith(EXTRA_PREFIX)}
+    return {name: array for name, array in sent.items() if not name.startswith(EXTRA_PREFIX)}, extras
+
+
+def with_extras(arrays: Weights, extras: Weights) -> Weights:
+    """Both as one mapping, which any framework can carry."""
+    return arrays | {EXTRA_PREFIX + name: array for name, array in extras.items()}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What one client measured on its `weight` held-out examples. `model` is the digest of what it was given."""
+
+    client: ClientId
+    weight: float
+    metrics: dict[str, float]
+    model: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +85,7 @@ class Delivery:
     node: str  # who the framework said was called
     told: Told
     received: Callable[[], Weights]
+    state: tuple[str, str] = ("", "")  # the digests of what the client found kept, and of what it left
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +99,10 @@ class Round:
     drawn: Sequence[ClientId] | None = None
     deliveries: Sequence[Delivery] = ()
     result: Weights = field(default_factory=dict)
+    population: int | None = None  # how many clients there are
+    sampled: Sequence[ClientId] | None = None  # whom a sampler chose, before a schedule may have replaced them
+    evaluations: Sequence[Evaluation] = ()
+    reported: Mapping[str, float] = field(default_factory=dict)  # the server's aggregate of the evaluations
 
     @property
     def weights(self) -> np.ndarray:

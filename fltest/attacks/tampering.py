@@ -36,5 +36,7 @@ class ModelReplacement(Params):
     def update(self, trained: Weights, received: Weights, turn: Turn) -> Weights:
         if self.target_round not in (None, turn.round):
             return trained
-        scale = turn.num_clients / turn.num_attackers if self.scale is None else self.scale
+        # Of a sampled round's attackers, as many as are drawn on average, and at least this one.
+        undiluted = min(turn.num_clients / turn.num_attackers, turn._clients_per_round or turn.num_clients)
+        scale = undiluted if self.scale is None else self.scale
         return scale_update(trained, received, scale)

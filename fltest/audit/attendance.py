@@ -20,6 +20,9 @@ def check_participation(round: int, deliveries: Sequence[Delivery], drawn: Seque
     if repeated := [delivery for delivery in deliveries if calls[delivery.node] > 1]:
         message = f"client {repeated[0].client} trained {calls[repeated[0].node]} times"
         return Finding(round=round, stage="participation", cause="client_repeated", message=message)
+    if uninvited := [one.client for one in deliveries if drawn is not None and one.client not in drawn]:
+        message = f"client {uninvited[0]} trained, and was not drawn"
+        return Finding(round=round, stage="participation", cause="client_not_drawn", message=message)
     if drawn is not None and len(calls) != len(drawn):
         present = {delivery.client for delivery in deliveries}
         absent = ", ".join(str(client) for client in drawn if client not in present)

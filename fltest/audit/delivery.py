@@ -23,6 +23,7 @@ class DeliveryCheck:
         self._earlier: dict[str, int | None] = {}  # each older model's round; None for the initial one
         self._previous: int | None = None
         self._shards: dict[str, ClientId] = {}
+        self._states: dict[ClientId, str] = {}  # the digest of what each one last kept
         self._changes: dict[str, str] = {}
 
     def notes(self) -> list[str]:
@@ -30,13 +31,30 @@ class DeliveryCheck:
         return list(self._changes.values())
 
     def check(self, round: Round) -> Iterator[Finding]:
-        """The round's first wrong instruction, and its first wrong model."""
+        """The round's first wrong instruction, its first wrong model, and its first wrong state."""
         received = (self._check_received(round, delivery) for delivery in round.deliveries)
-        for findings in (self._check_instructions(round), filter(None, received)):
+        for findings in (self._check_instructions(round), filter(None, received), self._check_states(round)):
             if finding := next(findings, None):
                 yield finding
         self._earlier.setdefault(digest(conform(round.model, self._initial)), self._previous)
         self._previous = round.number
+        self._states |= {delivery.client: delivery.state[1] for delivery in round.deliveries}
+
+    def _check_states(self, round: Round) -> Iterator[Finding]:
+        left = {delivery.client: delivery.state[1] for delivery in round.deliveries}
+        for delivery in round.deliveries:
+            client, found = delivery.client, delivery.state[0]
+            if found == self._states.get(client, ""):
+                continue
+            owners = [other for other, state in (*self._states.items(), *left.items()) if state == found]
+            if not found:
+                yield _finding(round, "state_lost", f"client {client} lost what it had kept from its last round")
+            elif owners and owners[0] != client:
+                yield _finding(round, "state_mixed_up", f"client {client} was given what client {owners[0]} had kept")
+            else:
+                yield _finding(
+                    round, "wrong_state", f"client {client} was given another state than the one that it kept"
+                )
 
     def _check_instructions(self, round: Round) -> Iterator[Finding]:
         shard, holders = Counter(delivery.client for delivery in round.deliveries).most_common(1)[0]

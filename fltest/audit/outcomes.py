@@ -36,7 +36,7 @@ def _outcome(run: RunResult, label: str) -> Outcome:
     audit = run.audit or Audit()
     evidence: dict[str, Any] = {
         "run_ids": [run.run_id],
-        "rounds_judged": len(audit.error_over_bound) or int(bool(audit.laws)),
+        "rounds_judged": len(audit.error_over_bound) or int(bool(audit.laws or run.stopped)),
     }
     lines = []
     if audit.finding:
@@ -57,6 +57,10 @@ def _outcome(run: RunResult, label: str) -> Outcome:
         evidence["inconclusive_rounds"] = list(doubts)
         for reason in dict.fromkeys(doubts.values()):
             lines.append(f"{_rounds([round for round in doubts if doubts[round] == reason])} not judged: {reason}")
+    stop = [
+        f"round {len(run.history) + 1} and all after it did not run: "
+        f"at a client's failure, the framework stopped with {run.stopped}"
+    ]
     if audit.notes:
         evidence["notes"] = audit.notes
         lines += [f"note: {note}" for note in audit.notes]
@@ -67,7 +71,7 @@ def _outcome(run: RunResult, label: str) -> Outcome:
         status=status,
         detail="\n".join(lines),
         evidence=evidence,
-        warnings=list(audit.warnings),
+        warnings=[*(stop if run.stopped else []), *audit.warnings],
     )
 
 

@@ -30,6 +30,11 @@ class Warnings:
         """Those on types that the server changed."""
         return [text for kind, text in self._first.items() if kind.endswith("type")]
 
+    def add_skipped(self, round: int, num_replies: int, num_drawn: int) -> None:
+        """Note a round that the server gave up, as it may, although it had replies."""
+        message = f"round {round} was skipped, as only {num_replies} of {num_drawn} clients replied; the model stayed"
+        self._first.setdefault("skipped", message)
+
     def look_at(self, round: Round) -> None:
         """Gather those of a round's replies and result."""
         if senders := non_finite_senders(round):

@@ -82,6 +82,8 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
         error = supervise(lambda: _work(job, scratch, status), status, spec.timeout, lifeline)
     if edited := edited_file(job):
         error = f"{edited} was edited while the grid was running; run it again"
+    stopped = error if error and job.audit and status.is_stop(error) else None
+    error = None if stopped else error
     went_on = round_folder(scratch / TRACE_FOLDER, spec.num_rounds + 1).exists()
     if job.keep_trace and (scratch / TRACE_FOLDER).exists():
         shutil.move(scratch / TRACE_FOLDER, scratch / KEPT_FOLDER / TRACE_FOLDER)
@@ -95,8 +97,8 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
         params, rounds = params | status.params() | ({"num_rounds": len(history)} if history else {}), len(history)
         if audit and not error and "num_rounds" in spec.stated and rounds != spec.num_rounds:
             audit.warnings.append(f"{spec.num_rounds} rounds were asked for, and the app ran {rounds}")
-    elif spec.hunt:
-        pass  # its rounds are those of many federations
+    elif spec.hunt or stopped:
+        pass  # its rounds are those of many federations, or it has rightly ended early
     elif error is None and len(history) < spec.num_rounds:
         finding = missing_round(len(history) + 1, spec.num_rounds)
         error = f"round {finding.round}: {finding.message}"
@@ -109,6 +111,7 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
         framework=spec.framework,
         status="failed" if error else "success",
         error=error,
+        stopped=stopped,
         duration_seconds=round(time.perf_counter() - start, 3),
         params=params,
         versions=versions_used(spec, installed_versions()),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib import metadata
 
 from fltest._base.errors import FLTestError
-from fltest.config.descriptor import Backend, Engine
+from fltest.config.descriptor import ABILITIES, Backend, Engine
 
 GROUP = "fltest.backends"
 REFERENCE = "reference"
@@ -67,6 +67,7 @@ def _unregistered(reference: str) -> Backend:
         engines={"simulator": simulator, "inprocess": engine("inprocess")},
         owns=lambda strategy: False,
         takes_implementation=False,
+        _abilities=ABILITIES if reference.startswith("fltest.") else (),  # a planted fault runs our adapters
     )
 
 

@@ -1,12 +1,15 @@
-"""What a backend says of itself. No field has a default, so none can be forgotten."""
+"""What a backend says of itself. No public field has a default, so none can be forgotten."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fltest.config.choices import StrategyChoice
     from fltest.config.spec import RunSpec
+
+# What a config may ask of a backend beyond rounds of every client. One that lacks it is refused before training.
+ABILITIES = ("clients_per_round", "failure_rate", "federated")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,7 @@ class Backend:
     engines: Mapping[str, Engine]  # `simulator` and `inprocess`, or one of any name
     owns: "Callable[[StrategyChoice], bool]"  # whether the framework's own code aggregates
     takes_implementation: bool
+    _abilities: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if len(self.engines) != 1 and set(self.engines) != {"simulator", "inprocess"}:

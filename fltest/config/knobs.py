@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from fltest._base.model import CODE_REFERENCE, DATA_FILE, Count, Decay, Model, Natural, NonNegative, OneOf, Positive
+from fltest._base.model import (
+    CODE_REFERENCE,
+    DATA_FILE,
+    Count,
+    Decay,
+    Model,
+    Natural,
+    NonNegative,
+    OneOf,
+    Positive,
+    Share,
+)
 from fltest.config.backends import has_engines
 from fltest.config.choices import AttackChoice, DefenseChoice, StrategyChoice, as_list
 from fltest.config.datasets import DATASETS
@@ -14,6 +25,8 @@ from fltest.config.datasets import DATASETS
 MODELS = ("MLP", "LeNet", "ConvNet", "LeNetBN", "ResNet18")
 MODELS_WITH_BUFFERS = ("LeNetBN", "ResNet18")
 DISTRIBUTIONS = ("iid", "dirichlet", "pathological")
+FAILURE_KINDS = ("error", "missing_tensor", "wrong_shape")
+METRIC_GROUPS = ("per_client", "federated")
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,11 @@ class Knob:
     fuzz: bool = False
     scope: Literal["experiment", "cell", "machine"] = "experiment"
     matters: Callable[[Any], bool] = lambda spec: True
+
+
+def samples(spec: Any) -> bool:
+    """Whether a round has only some of the clients."""
+    return spec.clients_per_round not in (None, spec.num_clients)
 
 
 def _with_defaults(metrics: tuple[str, ...]) -> tuple[str, ...]:
@@ -56,7 +74,21 @@ class Knobs(Model):
         OneOf("model", MODELS, or_path=CODE_REFERENCE),
         Knob(f"{', '.join(MODELS)}, or my_models.py:build", fuzz=True),
     ] = "LeNet"
-    num_clients: Annotated[Count, Knob("all of them train in every round", fuzz=True)] = 10
+    num_clients: Annotated[Count, Knob("clients in the federation", fuzz=True)] = 10
+    clients_per_round: Annotated[Count | None, Knob("drawn for each round; null is all", True, matters=samples)] = None
+    sampler: Annotated[
+        str,
+        OneOf("sampler", ["seeded", "framework"]),
+        Knob("seeded (one schedule for all backends) or framework (its own draw trains)", True, matters=samples),
+    ] = "seeded"
+    failure_rate: Annotated[
+        Share, Knob("the chance that a drawn client fails", fuzz=True, matters=lambda s: s.failure_rate > 0)
+    ] = 0.0
+    failure_kind: Annotated[
+        str,
+        OneOf("failure", FAILURE_KINDS, {"raise": "error", "malformed": "wrong_shape"}),
+        Knob("error, missing_tensor or wrong_shape", fuzz=True, matters=lambda s: s.failure_rate > 0),
+    ] = "error"
     num_rounds: Annotated[Count, Knob("rounds of training", fuzz=True)] = 10
     client_epochs: Annotated[Count, Knob("passes over the shard in a round", fuzz=True)] = 1
     client_lr: Annotated[Positive, Knob("the clients' learning rate", fuzz=True)] = 0.01
@@ -72,6 +104,12 @@ class Knobs(Model):
     strategy: Annotated[StrategyChoice, Knob("a name, {name, params} or my_formula.py:Mine", fuzz=True)] = (
         StrategyChoice(name="fedavg")
     )
+    local_tensors: Annotated[
+        tuple[str, ...],
+        BeforeValidator(as_list),
+        AfterValidator(lambda names: tuple(sorted(set(names)))),
+        Knob("names or patterns of tensors that stay on the clients", True, matters=lambda s: bool(s.local_tensors)),
+    ] = ()
     reply_order: Annotated[
         str,
         OneOf("reply order", ["client", "arrival"]),
@@ -86,10 +124,10 @@ class Knobs(Model):
     ] = ()
     defenses: Annotated[tuple[DefenseChoice, ...], BeforeValidator(as_list), Knob("entries {name, params}")] = ()
     metrics: Annotated[
-        tuple[Annotated[str, OneOf("metric", ["accuracy", "loss", "per_client"])], ...],
+        tuple[Annotated[str, OneOf("metric", ["accuracy", "loss", *METRIC_GROUPS])], ...],
         BeforeValidator(as_list),
         AfterValidator(_with_defaults),
-        Knob("may add per_client", scope="cell"),
+        Knob(f"may add {', '.join(METRIC_GROUPS)}", scope="cell"),
     ] = ("accuracy", "loss")
     engine: Annotated[
         str,

@@ -1,5 +1,6 @@
 """The metrics that a check can name, and what produces each."""
 
+from fltest.config.knobs import METRIC_GROUPS
 from fltest.config.spec import RunSpec
 
 # The attack or the entry of `metrics` that a run needs for each; None where every run has it.
@@ -9,6 +10,8 @@ METRICS = {
     "gm_weight_sum": None,
     "per_client_acc_mean": "per_client",
     "per_client_acc_min": "per_client",
+    "federated_accuracy": "federated",
+    "federated_loss": "federated",
     "attack_success_rate": "backdoor",
     "reconstruction_mse": "dlg",
     "reconstruction_psnr": "dlg",
@@ -23,5 +26,5 @@ def missing_metric(spec: RunSpec, metric: str) -> str | None:
     needed = METRICS[metric]
     if needed is None or needed in (*spec.metrics, *(attack.name for attack in spec.attacks)):
         return None
-    key = "metrics" if needed == "per_client" else "attacks"
+    key = "metrics" if needed in METRIC_GROUPS else "attacks"
     return f"the run {spec.run_name} cannot produce {metric}; add {needed} to its {key}"

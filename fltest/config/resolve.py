@@ -11,9 +11,9 @@ from fltest.config.apps import APP_KNOBS, DEFAULT_NODES, RUN_CONFIG, app_name, d
 from fltest.config.backends import backend_named, backends
 from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import describe_dataset
-from fltest.config.knobs import KNOBS, MODELS
+from fltest.config.knobs import KNOBS, MODELS, samples
 from fltest.config.schema import Config, Run
-from fltest.config.spec import RunSpec
+from fltest.config.spec import RunSpec, abilities_needed, per_round
 from fltest.defenses import SERVER_DEFENSES
 
 # The fuzzable knobs that `clashes` reads; whether a combination can run depends on these alone.
@@ -23,6 +23,8 @@ CONSTRAINED_KNOBS = (
     "classes_per_partition",
     "model_name",
     "num_clients",
+    "clients_per_round",
+    "failure_rate",
     "num_rounds",
     "strategy",
 )
@@ -117,6 +119,11 @@ def clashes(spec: RunSpec) -> Iterator[str]:
         yield (
             f"num_clients: {spec.num_clients} is more than dataset_partitions ({spec.dataset_partitions}); raise that"
         )
+    if per_round(spec) > spec.num_clients:
+        yield f"clients_per_round: {spec.clients_per_round} is more than num_clients ({spec.num_clients})"
+    for ability in abilities_needed(spec):
+        if ability not in backend_named(spec.framework)._abilities:
+            yield f"framework: {spec.framework} cannot run with {ability}; use one of FLTest's own backends"
     if spec.data_distribution == "pathological" and spec.classes_per_partition > spec.num_classes:
         yield (
             f"classes_per_partition: {spec.classes_per_partition} is more than "
@@ -128,12 +135,19 @@ def clashes(spec: RunSpec) -> Iterator[str]:
         *others, last = (name for name, backend in backends().items() if backend.takes_implementation)
         yield f"implementation: it needs framework {', '.join(others)} or {last}, not {spec.framework}"
     facts = RunFacts(
-        num_clients=spec.num_clients, num_rounds=spec.num_rounds, num_classes=spec.num_classes, has_images=has_images
+        num_clients=spec.num_clients,
+        clients_per_round=per_round(spec),
+        num_rounds=spec.num_rounds,
+        num_classes=spec.num_classes,
+        has_images=has_images,
     )
     for key, entry in [("strategy", spec.strategy), *(("attacks", attack) for attack in spec.attacks)]:
         params = entry.built_in()
         if reason := params and params.clash(facts):
-            yield f"{key}: {entry.name} cannot run: {reason}"
+            counted = (
+                reason.replace("num_clients", "clients_per_round") if key == "strategy" and samples(spec) else reason
+            )
+            yield f"{key}: {entry.name} cannot run: {counted}"
     for attack in spec.attacks:
         if attack.target_clients and attack.target_clients[-1] >= spec.num_clients:
             yield (

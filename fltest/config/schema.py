@@ -32,9 +32,16 @@ def _one_or_several(value: Any, validate_list: Any) -> Any:
     return list(dict.fromkeys(validate_list(value)))
 
 
-def _fuzzable(kind: Any) -> Any:
+def _one_list_or_several(value: Any, validate_list: Any) -> Any:
+    """Where one value is a list itself, it takes a list of lists to fuzz."""
+    is_several = isinstance(value, list) and any(isinstance(item, list) for item in value)
+    return _one_or_several(value, validate_list) if is_several else validate_list([value])[0]
+
+
+def _fuzzable(name: str, kind: Any) -> Any:
     several = Annotated[list[kind], Field(min_length=1)]
-    return Annotated[list[kind], WrapValidator(_one_or_several, json_schema_input_type=kind | several)]
+    read = _one_list_or_several if isinstance(DEFAULTS[name], tuple) else _one_or_several
+    return Annotated[list[kind], WrapValidator(read, json_schema_input_type=kind | several)]
 
 
 def _file_name(name: str) -> str:
@@ -65,7 +72,7 @@ else:
         __base__=Model,
         **{
             name: (
-                _fuzzable(knob_type(name)) if knob.fuzz else knob_type(name),
+                _fuzzable(name, knob_type(name)) if knob.fuzz else knob_type(name),
                 Field(DEFAULTS[name], description=knob.help),
             )
             for name, knob in KNOBS.items()

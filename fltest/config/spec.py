@@ -10,7 +10,7 @@ from fltest.config.apps import RUN_CONFIG, RUNNERS, Scalar
 from fltest.config.backends import backend_named, backends, has_engines
 from fltest.config.descriptor import Engine
 from fltest.config.hunts import BY_LAWS, Hunt
-from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, written
+from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, samples, written
 
 
 class RunSpec(Knobs):
@@ -99,3 +99,18 @@ def as_hunt(spec: RunSpec, hunt: Hunt, **changes: Any) -> RunSpec:
     """The cell that hunts on the spec's backend, strategy and implementation."""
     fields = {name: getattr(spec, name) for name in RunSpec.model_fields}
     return RunSpec.model_validate(fields | {"hunt": hunt, "engine": "inprocess", "device": "cpu"} | changes)
+
+
+def per_round(spec: RunSpec) -> int:
+    """How many clients a round has."""
+    return spec.clients_per_round or spec.num_clients
+
+
+def abilities_needed(spec: RunSpec) -> list[str]:
+    """What the spec asks of a backend beyond rounds of every client."""
+    asked = {
+        "clients_per_round": samples(spec),
+        "failure_rate": spec.failure_rate > 0,
+        "federated": "federated" in spec.metrics,
+    }
+    return [name for name in asked if asked[name]]

@@ -1,14 +1,18 @@
 """A client as a backend calls it: the task trains, and the call is recorded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights
+from fltest._base.arrays import Weights, conform, digest, only
+from fltest._base.errors import PlannedFailureError
+from fltest._base.rounds import Reply, Told, with_extras
+from fltest._base.seeds import derive_rng, derive_seed
 from fltest.federation.context import Context
-from fltest.trace.format import ReplyEntry
+from fltest.tasks.task import Assignment
+from fltest.trace.format import EvaluationEntry, ReplyEntry
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Client:
     _cell: Context
     _index: int
     _node: str
+    _memory: Weights | None = None  # the framework's store for what it keeps, changed in place; or else the context's
+    _is_filtered: bool = False  # the framework applies the strategy's privacy filter
 
     def fit(
         self, weights: Mapping[str, Any], round: int, settings: Mapping[str, Any] | None = None
@@ -27,17 +33,99 @@ class Client:
         `settings` are as the framework delivered them, `proximal_mu` included; the default is the spec's.
         """
         cell, index = self._cell, self._index
-        place = f"client {index} failed in round {round}"
-        with cell.lock, cell.recording_errors(place), cell.training(index, round):
+        with cell.lock, cell.recording_errors(f"client {index} failed in round {round}"), cell.training(index, round):
             received = {name: np.asarray(array) for name, array in weights.items()}
-            told = cell.settings() | cell.spec.strategy.definition().told() if settings is None else dict(settings)
-            reply, used, kept = cell.task.train(index, round, received, told, cell.kept_by(index))
+            told = cell.settings() | cell.strategy.told() if settings is None else dict(settings)
+            failure, found = cell.failure_of(index, cell.open_round()), self._kept()
+            used: Told
+            if failure == "error":
+                reply, used, kept = Reply(index, {}, 0, status="failed"), dict(told), found
+            else:
+                reply, used, kept = train(cell, index, round, received, told, found)
+            if failure and reply.arrays:
+                reply = replace(reply, arrays=malformed(reply.arrays, failure), status="malformed")
             entry = ReplyEntry(
                 client=int(index),
                 weight=reply.weight,
+                status=reply.status,
                 node=self._node,
                 told={"round": round, **used},
                 metrics=dict(reply.metrics),
+                state=(digest(found) if found else "", digest(kept) if kept else ""),
             )
-            cell.add_reply(entry, received, reply.arrays, kept)
-        return reply.arrays, int(reply.weight)
+            cell.add_reply(entry, received, reply)
+            self._keep(kept)
+            sent = self._protected(reply, received, round) if reply.status == "ok" else reply.arrays
+        if failure == "error":
+            raise PlannedFailureError
+        return with_extras(sent, reply.extras), int(reply.weight)
+
+    def _evaluate(self, weights: Mapping[str, Any], round: int) -> tuple[dict[str, float], int]:
+        """The `accuracy` and `loss` of a round's new model on the held-out examples, and their number."""
+        cell, index = self._cell, self._index
+        with cell.lock, cell.recording_errors(f"client {index} could not evaluate in round {round}"):
+            received = {name: np.asarray(array) for name, array in weights.items()}
+            metrics, count = cell.task.evaluate_on(index, cell.shared.whole(received, self._kept()))
+            model = digest(conform(received, cell.shared.initial))
+            cell.add_evaluation(EvaluationEntry(client=index, weight=count, metrics=metrics, model=model))
+        return metrics, count
+
+    def _kept(self) -> Weights:
+        return self._cell.kept_by(self._index) if self._memory is None else dict(self._memory)
+
+    def _keep(self, kept: Weights) -> None:
+        if self._memory is not None:
+            self._memory.update(kept)
+        elif kept:
+            self._cell.keep(self._index, kept)
+
+    def _protected(self, reply: Reply, received: Weights, round: int) -> Weights:
+        cell, place = self._cell, (self._index, round)
+        if not cell.strategy.is_random_on_clients:
+            return reply.arrays
+        # The frameworks' own filters draw from NumPy's global generator, right after this call.
+        np.random.seed(derive_seed(cell.spec.seed, "client noise", *place) % 2**32)
+        rng, start = derive_rng(cell.spec.seed, "client noise", *place), conform(received, cell.shared.initial)
+        if self._is_filtered or (seen := cell.strategy.protect(reply.arrays, start, reply.weight, rng)) is None:
+            return reply.arrays
+        cell.add_seen(self._index, seen)
+        return seen
+
+
+def train(
+    cell: Context, client: int, round: int, received: Weights, told: dict[str, Any], kept: Weights
+) -> tuple[Reply, Told, Weights]:
+    """The task's training within the strategy's client half: the reply, the settings used, and what is kept."""
+    shared, strategy = cell.shared, cell.strategy
+    model = shared.whole(received, kept)
+    start = conform(received, shared.initial)
+    trained = cell.task.train(
+        Assignment(
+            client=client,
+            round=round,
+            model=model,
+            told=told,
+            local=shared.local,
+            correction=strategy.correction(start, kept),
+            needs_loss="loss" in strategy.extra_names,
+            peers=cell.peers,
+        )
+    )
+    own = {name: array for name, array in trained.model.items() if name not in shared.local}
+    with np.errstate(all="ignore"):
+        sent, kept = strategy.send(own, start, kept, trained.work)
+    extras = {name: np.array(value, np.float64) for name, value in strategy.extras(trained.work).items()}
+    return (
+        Reply(client, sent, trained.weight, extras, trained.metrics),
+        trained.told,
+        kept | only(trained.model, shared.local),
+    )
+
+
+def malformed(arrays: Weights, kind: str) -> Weights:
+    """The reply without its last tensor that has rows, or with one row too many in it, as with one class more."""
+    name = max(arrays, key=lambda name: (arrays[name].ndim > 0 and arrays[name].size > 0, list(arrays).index(name)))
+    if kind == "missing_tensor":
+        return {other: array for other, array in arrays.items() if other != name}
+    rows = np.atleast_1d(arrays[name])
+    return arrays | {name: np.concatenate([rows, rows[-1:]])}

@@ -2,15 +2,23 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fltest._base.arrays import Weights
+from fltest._base.rounds import Reply
 from fltest._base.seeds import derive_rng
-from fltest.config.spec import RunSpec
+from fltest.config.knobs import samples
+from fltest.config.spec import RunSpec, per_round
+from fltest.federation.shared import SharedModel
+from fltest.strategies import Strategy
 from fltest.tasks.task import Task
-from fltest.trace.format import TRACE_VERSION, Header, ReplyEntry
+from fltest.trace.format import TRACE_VERSION, EvaluationEntry, Header, ReplyEntry, RoundEntry
+
+Answer = TypeVar("Answer")
 
 
 def shuffled_places(spec: RunSpec, round: int) -> list[int]:
@@ -32,6 +40,16 @@ class Context(ABC):
     def task(self) -> Task:
         """What the clients do."""
 
+    @cached_property
+    def strategy(self) -> Strategy:
+        """The spec's definition."""
+        return self.spec.strategy.definition(self.spec.base_dir)
+
+    @cached_property
+    def shared(self) -> SharedModel:
+        """The model that travels."""
+        return SharedModel(self.task, self.strategy, self.spec.local_tensors)
+
     def settings(self) -> dict[str, Any]:
         """The task's training settings."""
         spec = self.spec
@@ -39,12 +57,14 @@ class Context(ABC):
 
     def header(self) -> Header:
         """What the spec asks of every round."""
-        spec, layout = self.spec, self.task.layout
+        spec, layout = self.spec, self.shared.layout
         return Header(
             format_version=TRACE_VERSION,
             dtypes=dict(layout.dtypes),
             trainable=list(layout.trainable),
             clients=list(range(spec.num_clients)),
+            clients_per_round=per_round(spec) if samples(spec) else None,
+            evaluates="federated" in spec.metrics,
             rounds=spec.num_rounds,
             settings={**self.settings(), "device": spec.device},
             settings_may_change=spec.implementation is not None,
@@ -55,6 +75,71 @@ class Context(ABC):
         if self.shuffles_replies:
             return shuffled_places(self.spec, self.open_round())
         return list(range(self.spec.num_clients)) if self.spec.reply_order == "client" else None
+
+    def draw(self, sampled: Sequence[int] | None = None) -> list[int]:
+        """The clients that train in the open round, given those that the framework's sampler chose, if it has one.
+
+        Under the seeded schedule its choice is still recorded and judged, and each client in it is replaced by one of
+        the schedule's. A user's own server keeps its choice, since it may have made it for a reason.
+        """
+        spec = self.spec
+        if not samples(spec):
+            return list(range(spec.num_clients) if sampled is None else sampled)
+        drawn: Sequence[int]
+        if sampled is None:
+            drawn = sampled = sorted(self.schedule()[: per_round(spec)])
+        elif spec.sampler == "seeded" and not spec.implementation:
+            replacing = dict(zip(dict.fromkeys(sampled), self.schedule(), strict=False))
+            drawn = [replacing[client] for client in sampled]
+        else:
+            drawn = sampled
+        self.note(drawn=list(drawn), sampled=list(sampled))
+        return list(drawn)
+
+    def schedule(self) -> list[int]:
+        """All clients, in the order in which the seeded schedule draws them in the open round."""
+        return derive_rng(self.spec.seed, "schedule", self.open_round()).permutation(self.spec.num_clients).tolist()
+
+    def failure_of(self, client: int, round: int) -> str | None:
+        """How the client is to fail, if it is. That does not depend on who else is drawn."""
+        spec = self.spec
+        fails = spec.failure_rate and derive_rng(spec.seed, "failure", client, round).random() < spec.failure_rate
+        return spec.failure_kind if fails else None
+
+    def peers(self) -> list[int]:
+        """The clients of the open round that will send a well-formed reply."""
+        drawn, round = self.noted().drawn, self.open_round()
+        clients = range(self.spec.num_clients) if drawn is None else sorted({int(client) for client in drawn})
+        return [client for client in clients if not self.failure_of(client, round)]
+
+    def planned_failures(self) -> int:
+        """How many of the open round's clients are to fail. Any further error is real."""
+        drawn = self.noted().drawn if self.spec.failure_rate else []
+        return sum(
+            bool(self.failure_of(int(one), self.open_round()))
+            for one in (range(self.spec.num_clients) if drawn is None else drawn)
+        )
+
+    def accepted(self, replies: Sequence[Answer], sender: Callable[[Answer], int]) -> list[Answer]:
+        """Those that the server's rule is given, in the order that it is to get them."""
+        order, excluded = self.reply_order(), self.excluded()
+        kept = [reply for reply in replies if not excluded or sender(reply) not in excluded]
+        # Where clients have dropped out and the rule is not defined for the rest, a framework owes nothing.
+        if (excluded or self.planned_failures()) and self.strategy.too_few(len(kept)):
+            return []
+        return sorted(kept, key=lambda reply: order[sender(reply)]) if order else kept
+
+    def excluded(self) -> set[int]:
+        """Ask once all of the open round's replies are in: the clients whose replies a defense turns away."""
+        return set()
+
+    @abstractmethod
+    def noted(self) -> RoundEntry:
+        """The server's notes on the open round."""
+
+    @abstractmethod
+    def note(self, **fields: Any) -> None:
+        """Add to them."""
 
     @abstractmethod
     def open_round(self) -> int:
@@ -73,8 +158,20 @@ class Context(ABC):
         """What the client kept from its last round."""
 
     @abstractmethod
-    def add_reply(self, entry: ReplyEntry, received: Weights, sent: Weights, kept: Weights) -> None:
+    def keep(self, client: int, kept: Weights) -> None:
+        """Store that."""
+
+    @abstractmethod
+    def add_reply(self, entry: ReplyEntry, received: Weights, reply: Reply) -> None:
         """Record one call of a client."""
+
+    @abstractmethod
+    def add_seen(self, client: int, seen: Weights) -> None:
+        """Record what a privacy filter has left of that reply."""
+
+    @abstractmethod
+    def add_evaluation(self, entry: EvaluationEntry) -> None:
+        """Record one client's evaluation of the model that the open round has made."""
 
     @abstractmethod
     def close_round(self, model: Weights) -> None:

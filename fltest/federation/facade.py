@@ -8,9 +8,9 @@ from typing import Any
 
 from fltest._base import usercode
 from fltest._base.arrays import Weights, copied
-from fltest._base.rounds import Reply
+from fltest._base.rounds import Reply, split_extras
 from fltest.config.backends import backends
-from fltest.config.spec import RunSpec
+from fltest.config.spec import RunSpec, per_round
 from fltest.federation.client import Client
 from fltest.federation.context import Context
 from fltest.federation.formula import FormulaAggregator
@@ -27,7 +27,7 @@ class Federation:
 
     def initial_weights(self) -> Weights:
         """A copy of the model to start from."""
-        return copied(self._cell.task.initial)
+        return copied(self._cell.shared.initial)
 
     def settings(self) -> dict[str, Any]:
         """What the backend has the framework deliver to each client."""
@@ -39,7 +39,10 @@ class Federation:
 
     def aggregate(self, replies: Iterable[tuple[Weights, float]]) -> Weights:
         """FLTest's own formula for the spec's strategy, on one round's models and example counts."""
-        return self._formula.aggregate([Reply(place, *reply) for place, reply in enumerate(replies)])
+        parts = [(split_extras(sent), weight) for sent, weight in replies]
+        return self._formula.aggregate(
+            [Reply(place, own, weight, extras) for place, ((own, extras), weight) in enumerate(parts)]
+        )
 
     def on_round(self, weights: Mapping[str, Any]) -> None:
         """Call with each round's new global model, before the next round starts."""
@@ -48,9 +51,14 @@ class Federation:
 
     @functools.cached_property
     def _formula(self) -> FormulaAggregator:
-        task = self._cell.task
+        spec, shared = self.spec, self._cell.shared
         return FormulaAggregator(
-            self.spec.strategy.definition(self.spec.base_dir), task.initial, task.layout, self.spec.seed
+            self._cell.strategy,
+            shared.initial,
+            shared.layout,
+            spec.seed,
+            population=spec.num_clients,
+            drawn=per_round(spec),
         )
 
 

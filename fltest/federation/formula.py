@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights, conform, copied
+from fltest._base.arrays import Weights, conform, copied, layout_problem
 from fltest._base.rounds import Layout, Reply, Round
 from fltest._base.seeds import derive_rng
 from fltest.strategies import Strategy
@@ -15,16 +15,28 @@ from fltest.strategies._constants import set_aside_constants
 class FormulaAggregator:
     """Carries the global model and the strategy's state from round to round."""
 
-    def __init__(self, strategy: Strategy, initial: Weights, layout: Layout, seed: int) -> None:
+    def __init__(
+        self, strategy: Strategy, initial: Weights, layout: Layout, seed: int, *, population: int, drawn: int
+    ) -> None:
         self._strategy, self._layout, self._seed = strategy, layout, seed
+        self._population, self._drawn = population, drawn
         self._template = self._model = initial
         self._state: Any = None
         self._rounds = 0
 
     def aggregate(self, replies: Sequence[Reply]) -> Weights:
-        """The next global model, in the model's own types."""
+        """The next global model, in the model's own types. Malformed replies are left out."""
         self._rounds += 1
-        round = Round(number=self._rounds, model=self._model, layout=self._layout, replies=replies)
+        replies = [reply for reply in replies if not layout_problem(reply.arrays, self._template)]
+        if self._strategy.must_skip(len(replies), self._drawn):
+            return copied(self._model)
+        round = Round(
+            number=self._rounds,
+            model=self._model,
+            layout=self._layout,
+            replies=replies,
+            population=self._population,
+        )
         rng = derive_rng(self._seed, "server noise", self._rounds)
         round, constants = set_aside_constants(round)
         with np.errstate(all="ignore"):

@@ -5,21 +5,25 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from safetensors.numpy import load_file
 
 from fltest._base import usercode
 from fltest._base.arrays import Weights
+from fltest._base.rounds import Reply
+from fltest.audit.failures import is_clear_stop
 from fltest.config.job import Job
 from fltest.config.spec import code_references
 from fltest.federation.context import Context
 from fltest.federation.imports import ImportWatcher
 from fltest.federation.server import RoundCloser
 from fltest.federation.status import CellStatus
-from fltest.records.cells import KEPT_FOLDER, SPEC_FILE, TRACE_FOLDER
+from fltest.records.cells import KEPT_FOLDER, SPEC_FILE, TRACE_FOLDER, Metrics
 from fltest.tasks.classification import ClassificationTask
-from fltest.trace.format import RECEIVED_FILE, SENT_FILE, ReplyEntry
-from fltest.trace.writer import write_arrays, write_reply, write_start
+from fltest.trace.format import EXTRAS_FILE, RECEIVED_FILE, SENT_FILE, EvaluationEntry, ReplyEntry, RoundEntry
+from fltest.trace.reader import Trace
+from fltest.trace.writer import write_arrays, write_evaluation, write_reply, write_round_entry, write_seen, write_start
 
 
 class CellContext(Context):
@@ -38,13 +42,30 @@ class CellContext(Context):
 
     @cached_property
     def _closer(self) -> RoundCloser:
-        return RoundCloser(self._job, self.scratch, self._status, self.task)
+        return RoundCloser(self._job, self._trace, self._status, self._metrics_of)
+
+    @cached_property
+    def _trace(self) -> Trace:
+        return Trace(self.scratch / TRACE_FOLDER)
+
+    def _metrics_of(self, model: Weights, round: int) -> Metrics:
+        return self.task.evaluate(self.shared.whole(model, {}), round)
 
     def start_trace(self) -> None:
         """Record the initial model, and what the spec asks of every round."""
-        write_start(self.scratch / TRACE_FOLDER, self.header(), self.task.initial)
+        write_start(self.scratch / TRACE_FOLDER, self.header(), self.shared.initial)
         for warning in self.task.warnings:
             self.add_warning(warning)
+        if self.shared.local and "federated" not in self.spec.metrics:
+            self.add_warning(
+                "accuracy and loss are measured with the initial local tensors; add `metrics: [federated]`"
+            )
+
+    def noted(self) -> RoundEntry:
+        return self._trace.round_entry(self.open_round())
+
+    def note(self, **fields: Any) -> None:
+        write_round_entry(self._trace.folder, self.open_round(), self.noted().model_copy(update=fields))
 
     def open_round(self) -> int:
         return self._status.open_round()
@@ -58,7 +79,10 @@ class CellContext(Context):
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             files = [usercode.locate(name, self.spec.base_dir) for name in code_references(self.spec)]
-            self.add_error((f"{where}: " if where else "") + usercode.describe(error, files))
+            if where:  # a client's or our own, and so never the framework's answer to a planned failure
+                self._status.add_error(f"{where}: {usercode.describe(error, files)}")
+            else:
+                self.add_error(usercode.describe(error, files))
             raise
 
     def training(self, client: int, round: int) -> AbstractContextManager[None]:
@@ -71,11 +95,20 @@ class CellContext(Context):
     def kept_by(self, client: int) -> Weights:
         return load_file(self._kept_file(client)) if self._kept_file(client).exists() else {}
 
-    def add_reply(self, entry: ReplyEntry, received: Weights, sent: Weights, kept: Weights) -> None:
-        if kept:
-            write_arrays(self._kept_file(entry.client), kept)
-        arrays = {RECEIVED_FILE: received, SENT_FILE: sent} if self._job.records_arrays else {}
+    def keep(self, client: int, kept: Weights) -> None:
+        write_arrays(self._kept_file(client), kept)
+
+    def add_reply(self, entry: ReplyEntry, received: Weights, reply: Reply) -> None:
+        files = {RECEIVED_FILE: received, SENT_FILE: reply.arrays, EXTRAS_FILE: reply.extras}
+        arrays = {name: one for name, one in files.items() if self._job.records_arrays and (one or name != EXTRAS_FILE)}
         write_reply(self.scratch / TRACE_FOLDER, self.open_round(), entry, arrays)
+
+    def add_seen(self, client: int, seen: Weights) -> None:
+        if self._job.records_arrays:
+            write_seen(self.scratch / TRACE_FOLDER, self.open_round(), client, seen)
+
+    def add_evaluation(self, entry: EvaluationEntry) -> None:
+        write_evaluation(self.scratch / TRACE_FOLDER, self.open_round(), entry)
 
     def close_round(self, model: Weights) -> None:
         self._closer.close(self.open_round(), model)
@@ -84,4 +117,7 @@ class CellContext(Context):
         self._status.add_warning(message)
 
     def add_error(self, message: str) -> None:
+        may_stop = self.spec.failure_rate and self._status.error() is None
+        if may_stop and is_clear_stop(message, [entry.status for _, entry in self._trace.entries(self.open_round())]):
+            self._status.add_stop(message)
         self._status.add_error(message)

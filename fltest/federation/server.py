@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from pathlib import Path
+from collections.abc import Callable
 
 from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
@@ -11,8 +11,7 @@ from fltest.audit.attendance import check_participation
 from fltest.audit.auditor import Auditor
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
-from fltest.records.cells import ARRAYS_FOLDER, KEPT_FOLDER, TRACE_FOLDER
-from fltest.tasks.classification import ClassificationTask
+from fltest.records.cells import ARRAYS_FOLDER, KEPT_FOLDER, Metrics
 from fltest.trace.format import round_folder
 from fltest.trace.reader import Trace
 from fltest.trace.writer import write_aggregate, write_failing_round
@@ -21,9 +20,8 @@ from fltest.trace.writer import write_aggregate, write_failing_round
 class RoundCloser:
     """Reads the trace as it grows, and drops each round once it is judged unless the job keeps the trace."""
 
-    def __init__(self, job: Job, scratch: Path, status: CellStatus, task: ClassificationTask) -> None:
-        self._job, self._scratch, self._status, self._task = job, scratch, status, task
-        self._trace = trace = Trace(scratch / TRACE_FOLDER)
+    def __init__(self, job: Job, trace: Trace, status: CellStatus, evaluate: Callable[[Weights, int], Metrics]) -> None:
+        self._job, self._trace, self._status, self._evaluate = job, trace, status, evaluate
         self._auditor = Auditor(job.spec.strategy.definition(job.spec.base_dir), trace.initial, trace.header)
         self._model = trace.initial
         self._client_metrics: dict[str, float] = {}
@@ -38,17 +36,18 @@ class RoundCloser:
             self._audit(trace.round(number, self._model))
             self._auditor.audit.seconds += time.perf_counter() - start + sum(entry.seconds for _, entry in entries)
             self._status.save_audit(self._auditor.audit)
-        if absence := check_participation(number, trace.deliveries(entries), trace.header.clients):
+        if absence := check_participation(number, trace.deliveries(entries), trace.drawn(number)):
             raise FLTestError(absence.message)
+        federated = {f"federated_{name}": value for name, value in trace.round_entry(number).reported.items()}
         if not job.keep_trace:
             shutil.rmtree(round_folder(trace.folder, number))
         self._model = model
         for _, entry in entries:
             self._client_metrics |= entry.metrics
-        self._status.add_round(number, {**self._task.evaluate(model, number), **self._client_metrics})
+        self._status.add_round(number, {**self._evaluate(model, number), **federated, **self._client_metrics})
 
     def _audit(self, round: Round) -> None:
         self._auditor.check(round)
         finding = self._auditor.audit.finding
         if finding and finding.round == round.number:
-            write_failing_round(self._scratch / KEPT_FOLDER / ARRAYS_FOLDER, round, self._auditor.expected)
+            write_failing_round(self._trace.folder.parent / KEPT_FOLDER / ARRAYS_FOLDER, round, self._auditor.expected)

@@ -95,3 +95,12 @@ class CellStatus:
         """The first error, if any."""
         file = self._folder / "error"
         return file.read_text("utf-8") if file.exists() else None
+
+    def add_stop(self, message: str) -> None:
+        """Note that this error is the framework's rightful answer to a client's planned failure."""
+        write_atomically(self._folder / "stop", message)
+
+    def is_stop(self, error: str) -> bool:
+        """Whether it was noted so."""
+        file = self._folder / "stop"
+        return file.exists() and error.startswith(file.read_text("utf-8"))

@@ -1,13 +1,17 @@
 """What the adapters share."""
 
 import inspect
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from fltest._base import usercode
 from fltest._base.errors import FLTestError
+from fltest._base.seeds import derive_seed
+from fltest.config.knobs import samples
 from fltest.config.spec import RunSpec
+from fltest.federation.context import Context
 
 
 @contextmanager
@@ -49,3 +53,9 @@ def _argument_names(factory: Any) -> set[str]:
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
             break
     return names
+
+
+def seed_sampler(cell: Context) -> None:
+    """In the first round, seed Python's global generator, which the frameworks' samplers draw from."""
+    if samples(cell.spec) and cell.open_round() == 1:
+        random.seed(derive_seed(cell.spec.seed, "sampler"))

@@ -15,12 +15,14 @@ from fltest.apps.forking import in_fork, patience
 from fltest.audit.outcomes import crash_kind
 from fltest.config.backends import backends
 from fltest.config.spec import RunSpec, aggregation_source
+from fltest.federation.client import train
+from fltest.federation.in_memory import MemoryContext
 from fltest.frameworks.drivers import Driver
 from fltest.hunt.checks import check_for
 from fltest.hunt.literals import is_uniform, model_literal
 from fltest.hunt.search import Example
 from fltest.records.findings import Reproducer
-from fltest.tasks.synthetic import Scenario, SyntheticTask
+from fltest.tasks.synthetic import Scenario
 
 MOST_NUMBERS = 3000
 _EXPECTED, _FOUND = "expected: ", "found:    "
@@ -63,7 +65,7 @@ def make_reproducer(example: Example, scratch: Path) -> Reproducer:
     imports, function = _driver(context.spec, scenario)
     rounds = [*context.rounds, context.round_so_far({})][: example.symptom.round]
     arrivals = [[update.client for update in updates] for updates in scenario.rounds]
-    replies = [_replies(round, order, scenario) for round, order in zip(rounds, arrivals, strict=False)]
+    replies = [_replies(round, order, context) for round, order in zip(rounds, arrivals, strict=False)]
     arrays = [array for round in replies for _, sent in round.values() for array in sent.values()]
     if sum(array.size for array in arrays if not is_uniform(array)) > MOST_NUMBERS:
         raise FLTestError(f"it does not shrink to {MOST_NUMBERS:,} numbers")
@@ -73,7 +75,7 @@ def make_reproducer(example: Example, scratch: Path) -> Reproducer:
     ]
     source = _SCRIPT.format(
         imports="\n".join(imports),
-        model=model_literal(scenario.initial),
+        model=model_literal(context.shared.initial),
         rounds="".join(f"    {{\n{''.join(some)}    }},\n" for some in lines),
         function=function,
         check=check_for(example),
@@ -92,12 +94,11 @@ def _driver(spec: RunSpec, scenario: Scenario) -> Driver:
     raise FLTestError(f"FLTest cannot drive what aggregates on {spec.framework} without its adapter")
 
 
-def _replies(round: Round, order: list[int], scenario: Scenario) -> dict[int, tuple[int, Weights]]:
+def _replies(round: Round, order: list[int], context: MemoryContext) -> dict[int, tuple[int, Weights]]:
     """After a crash, some clients have not been called."""
     sent = {reply.client: (int(reply.weight), reply.arrays) for reply in round.replies}
-    task = SyntheticTask(scenario)
     for client in set(order) - set(sent):
-        reply = task.train(client, round.number, round.model, {}, {}).reply
+        reply, _, _ = train(context, client, round.number, round.model, context.settings(), context.kept_by(client))
         sent[client] = int(reply.weight), reply.arrays
     return {client: sent[client] for client in order}
 

@@ -83,8 +83,7 @@ def play(spec: RunSpec, scratch: Path, scenario: Scenario) -> MemoryContext:
 
 def audit_rounds(context: MemoryContext, rounds: Iterable[Round]) -> Auditor:
     """An auditor that has judged these rounds of that federation."""
-    spec = context.spec
-    auditor = Auditor(spec.strategy.definition(spec.base_dir), context.task.initial, context.header())
+    auditor = Auditor(context.strategy, context.shared.initial, context.header())
     for round in rounds:
         auditor.check(round)
     return auditor

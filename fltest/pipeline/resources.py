@@ -2,7 +2,7 @@
 
 import math
 
-from fltest.config.spec import RunSpec, engine_of
+from fltest.config.spec import RunSpec, engine_of, per_round
 
 PROCESS_MB = 1000  # an interpreter with torch and its data
 # The framework and the audit each hold every client's model, the audit partly in float64.
@@ -12,7 +12,7 @@ MB_PER_CLIENT = {"ResNet18": 270}
 def resources_for(spec: RunSpec, *, on_cluster: bool) -> dict[str, int]:
     """Threads, memory, minutes, GPUs and simulators, under Snakemake's names."""
     engine = engine_of(spec)
-    models = (spec.num_clients + 2) * MB_PER_CLIENT.get(spec.model_name, 10)
+    models = (per_round(spec) + 2) * MB_PER_CLIENT.get(spec.model_name, 10)
     return {
         # A simulator waits much of the time, so on a shared machine it counts as one core.
         "threads": 2 if engine.simulators(spec) and on_cluster else 1,

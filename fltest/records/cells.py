@@ -30,6 +30,7 @@ class CellRecord(Record):
     framework: str
     status: Literal["success", "failed"]
     error: str | None = None
+    stopped: str | None = None  # the error with which the framework rightly ended the run at a planned failure
     duration_seconds: float
     params: dict[str, Any]
     versions: dict[str, str] = {}
@@ -42,7 +43,7 @@ class CellRecord(Record):
 
     @model_validator(mode="after")
     def _success_has_every_round(self) -> Self:
-        if self.status == "success" and not (self.audit and self.audit.hunt):
+        if self.status == "success" and not self.stopped and not (self.audit and self.audit.hunt):
             rounds, first = self.params.get("num_rounds"), 0 if 0 in self.history else 1  # a trace may count from 0
             if not isinstance(rounds, int) or list(self.history) != list(range(first, first + rounds)):
                 raise ValueError("a successful run lacks a round")
@@ -55,7 +56,7 @@ def read_cell(path: str | Path) -> CellRecord:
     """Open a stored `metrics.json` or `failure.json`."""
     record = read_stored(CellRecord, path)
     names = ("accuracy", "loss", "gm_weight_sum") if record.status == "success" and "dataset" in record.params else ()
-    for metrics in (record.final, *record.history.values()):
+    for metrics in (*([] if record.stopped else [record.final]), *record.history.values()):
         if wrong := [name for name in names if isinstance(metrics.get(name, ""), str)]:
             raise FLTestError(f"{path} is damaged: a round's {wrong[0]} is missing or no number")
     return record

@@ -1,6 +1,6 @@
 """What every definition says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,34 +20,70 @@ class Mistake(NamedTuple):
     bound: Weights | None = None
 
 
+class Work(NamedTuple):
+    """What a client's training came to. `loss` is the received model's on its data, if the strategy asks for it."""
+
+    steps: int
+    lr: float
+    momentum: float
+    loss: float
+
+
 class Strategy(Params):
-    """An algorithm and its parameters. `told` and `send` are its client half, and the rest its server half."""
+    """An algorithm and its parameters. From `told` to `protect` is its client half, and the rest its server half."""
 
     has_state: ClassVar[bool] = False
     is_robust: ClassVar[bool] = False  # it must reject a non-finite value, where a mean may pass it on
     clips: ClassVar[bool] = False
     is_weighted: ClassVar[bool] = True
     when_idle: ClassVar[str] = ""  # what it means that the result is FedAvg's
+    extra_names: ClassVar[tuple[str, ...]] = ()  # the numbers that a reply has beside its tensors
+    has_client_state: ClassVar[bool] = False
+    is_random_on_clients: ClassVar[bool] = False
 
     def too_few(self, num_clients: int) -> str | None:
         """Why the algorithm is not defined for so few clients, if it is not."""
         return None
 
     def clash(self, facts: RunFacts) -> str | None:
-        return self.too_few(facts.num_clients)
+        return self.too_few(facts.clients_per_round)
 
     def told(self) -> dict[str, float]:
         """The training settings that the server adds to the task's own."""
         return {"proximal_mu": 0.0}
 
-    def send(self, trained: Weights, received: Weights, kept: Weights) -> tuple[Weights, Weights]:
+    def shared(self, model: Weights, trainable: Sequence[str]) -> Weights:
+        """Tensors of the algorithm's own that travel with the model, as they start."""
+        return {}
+
+    def correction(self, received: Weights, kept: Weights) -> Weights:
+        """What a client adds to each gradient of these parameters."""
+        return {}
+
+    def send(self, trained: Weights, received: Weights, kept: Weights, work: Work) -> tuple[Weights, Weights]:
         """What a client sends, and what it keeps for its next round. At first it has kept nothing."""
         return trained, kept
+
+    def extras(self, work: Work) -> dict[str, float]:
+        """A value for each of `extra_names`."""
+        return {}
+
+    def protect(self, sent: Weights, received: Weights, weight: float, rng: "np.random.Generator") -> Weights | None:
+        """What the server may see of a reply, for a privacy filter whose result the audit cannot foretell."""
+        return None
 
     @property
     def changes_clients(self) -> bool:
         """Whether the client half is other than FedAvg's."""
         return type(self).send is not Strategy.send or self.told() != Strategy.told(self)
+
+    def must_skip(self, num_replies: int, num_drawn: int) -> bool:
+        """Whether failures have left too few replies, so that the model stays as it is."""
+        return not num_replies or self.too_few(num_replies) is not None
+
+    def may_skip(self, num_replies: int, num_drawn: int) -> bool:
+        """Whether a server may leave it so."""
+        return self.must_skip(num_replies, num_drawn)
 
     def aggregate(self, round: Round, state: Any, rng: "np.random.Generator") -> tuple[Weights, Any]:
         """The next global model in float64, and the next state. The first state is None."""
@@ -62,6 +98,10 @@ class Strategy(Params):
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         """The likely ways to get this algorithm wrong. The diagnosis tests each against the result."""
+        yield from ()
+
+    def leaks(self, round: Round) -> Iterator[tuple[str, str]]:
+        """A cause and a sentence for each way in which the server has seen more of a reply than it may."""
         yield from ()
 
     def warning(self, round: Round) -> str | None:

@@ -1,11 +1,11 @@
 """What server optimizers share. They step parameters and average buffers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights
+from fltest._base.arrays import Weights, only
 from fltest._base.model import Decay, NonNegative, Positive
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, mean_bound
@@ -57,11 +57,6 @@ class ServerOptimizer(Strategy):
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         yield stepped_buffers(round, *expected.facts["stepped"])
-
-
-def only(weights: Weights, names: Iterable[str]) -> Weights:
-    """Those of the tensors."""
-    return {name: weights[name] for name in names}
 
 
 def stepped_buffers(round: Round, value: Weights, bound: Weights) -> Mistake:

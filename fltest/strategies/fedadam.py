@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fltest._base.arrays import only
 from fltest._base.model import Decay
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation
 from fltest.strategies._definition import Mistake
-from fltest.strategies._optimizer import AdaptiveOptimizer, only, stepped_buffers
+from fltest.strategies._optimizer import AdaptiveOptimizer, stepped_buffers
 
 
 class FedAdam(AdaptiveOptimizer):

@@ -84,6 +84,9 @@ class FixedClipping(Strategy):
         """Of the noise on each element of the model."""
         return self.noise_multiplier * clip_norm / num_clients
 
+    def may_skip(self, num_replies: int, num_drawn: int) -> bool:
+        return num_replies < num_drawn  # the noise may have been sized for all of them
+
     def _release(self, round: Round, norms: np.ndarray, clip_norm: float, rng: Any) -> Weights:
         model = clipped_mean(round, norms, clip_norm)
         if deviation := self.noise_deviation(clip_norm, len(norms)):

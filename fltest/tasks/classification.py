@@ -1,22 +1,23 @@
 """Classifying images or flat features with a torch model, with the spec's attacks and defenses around it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from fltest._base.arrays import Examples, Weights, conform
-from fltest._base.rounds import Layout, Reply
+from fltest._base.arrays import Examples, Weights, conform, only
+from fltest._base.rounds import Layout
 from fltest._base.seeds import derive_rng
 from fltest.attacks import GradientInversion
 from fltest.config.spec import RunSpec
 from fltest.records.cells import RECONSTRUCTION_FILE, Metrics
+from fltest.strategies._definition import Work
 from fltest.tasks.data import Data
 from fltest.tasks.evaluation import evaluate
 from fltest.tasks.hooks import apply_to_examples, apply_to_update, hooks_for
 from fltest.tasks.inversion import invert
 from fltest.tasks.learner import Learner, TrainingSettings
-from fltest.tasks.task import Trained
+from fltest.tasks.task import Assignment, Trained
 
 
 class ClassificationTask:
@@ -32,19 +33,29 @@ class ClassificationTask:
         self.tied_to: Mapping[str, str] = self._learner.tied_to
         self.warnings = [f"{name} is no tensor, so it is not federated" for name in self._learner.unsent[:1]]
 
-    def train(self, client: int, round: int, received: Weights, told: dict[str, Any], kept: Weights) -> Trained:
+    def train(self, assignment: Assignment) -> Trained:
         """One client's part in one round."""
-        spec, learner, settings = self._spec, self._learner, TrainingSettings(**told)
-        learner.load(received)
-        start = conform(received, self.initial)
+        spec, learner, client, round = self._spec, self._learner, assignment.client, assignment.round
+        settings, start = TrainingSettings(**assignment.told), conform(assignment.model, self.initial)
+        learner.load(start)
         hooks = hooks_for(spec, client, round)
         examples = apply_to_examples(hooks, self._data.shard(client))
-        steps = learner.train(examples, settings, derive_rng(spec.seed, "training", client, round))
-        trained, kept = spec.strategy.definition().send(learner.weights(), start, kept)
-        sent = apply_to_update(hooks, trained, start)
-        metrics = self._invert_gradient(client, round, examples, start, sent, settings.lr * steps)
+        loss = float(learner.score(examples)[1].mean()) if assignment.needs_loss else math.nan
+        steps = learner.train(
+            examples, settings, derive_rng(spec.seed, "training", client, round), assignment.correction
+        )
+        trained, shared = learner.weights(), [name for name in start if name not in assignment.local]
+        trained |= apply_to_update(hooks, only(trained, shared), only(start, shared))
+        metrics = self._invert_gradient(client, round, examples, start, trained, settings.lr * steps)
         used = {**asdict(settings), "device": learner.parameters[0].device.type}
-        return Trained(Reply(client, sent, len(examples.y), metrics=metrics), used, kept)
+        momentum = spec.client_momentum if spec.optimizer == "SGD" else 0.0
+        return Trained(trained, len(examples.y), used, Work(steps, settings.lr, momentum, loss), metrics)
+
+    def evaluate_on(self, client: int, model: Weights) -> tuple[dict[str, float], int]:
+        """The metrics of a model on one client's held-out examples, and their number."""
+        self._learner.load(model)
+        right, losses = self._learner.score(self._data.held_out(client))
+        return {"accuracy": float(right.mean()), "loss": float(losses.mean())}, len(right)
 
     def evaluate(self, weights: Weights, round: int) -> Metrics:
         """The metrics of a round's global model."""

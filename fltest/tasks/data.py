@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from fltest._base.arrays import Examples
+from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_rng
 from fltest.config.datasets import ARRAYS
+from fltest.config.knobs import samples
 from fltest.config.spec import RunSpec
 from fltest.tasks.partitions import partition
 
@@ -24,9 +26,22 @@ class Data:
 
     def shard(self, client: int) -> Examples:
         """One client's examples."""
+        if samples(self._spec):  # so that memory follows a round's clients, and not all
+            return self._read("train", self.indices[client])
         if client not in self._shards:
             self._shards[client] = self._read("train", self.indices[client])
         return self._shards[client]
+
+    def held_out(self, client: int) -> Examples:
+        """Test examples with the mix of labels of the client's shard, as many as its share of the training data."""
+        own, labels = self._arrays["y_train"][self.indices[client]], self._arrays["y_test"]
+        size = max(1, round(len(own) * len(labels) / len(self._arrays["y_train"])))
+        held, tested = (np.bincount(some, minlength=self._spec.num_classes) for some in (own, labels))
+        chances = held[labels] / tested[labels]
+        if not chances.any():
+            raise FLTestError(f"the test split has no example of any class that client {client} trains on")
+        rng = derive_rng(self._spec.partition_seed, "held out", client)
+        return self._read("test", rng.choice(len(labels), size, p=chances / chances.sum()))
 
     @cached_property
     def test(self) -> Examples:

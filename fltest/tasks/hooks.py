@@ -37,6 +37,7 @@ def hooks_for(spec: RunSpec, client: int, round: int) -> list[Hook]:
                     num_attackers=len(targets),
                     num_classes=spec.num_classes,
                     rng=derive_rng(spec.seed, kind, place, str(entry.params.get("seed", 0)), client, round),
+                    _clients_per_round=spec.clients_per_round,
                 )
                 hooks.append(Hook(entry.name, _actor(entry, spec.base_dir), turn))
     return hooks

@@ -79,12 +79,24 @@ class Learner:
         """Inputs and labels on the model's device."""
         return torch.from_numpy(examples.x).to(self.device), torch.from_numpy(examples.y).to(self.device)
 
-    def train(self, examples: Examples, settings: TrainingSettings, rng: np.random.Generator) -> int:
-        """Train from the loaded weights, and return the number of steps."""
+    def train(
+        self,
+        examples: Examples,
+        settings: TrainingSettings,
+        rng: np.random.Generator,
+        correction: Weights | None = None,
+    ) -> int:
+        """Train from the loaded weights, and return the number of steps. `correction` is added to each gradient."""
         x, y = self.tensors(examples)
         self._seed_dropout(int(rng.integers(2**62)))
         step = self._optimizer(settings.lr)
         anchors = [parameter.detach().clone() for parameter in self.parameters] if settings.proximal_mu else []
+        named = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+        corrections = {
+            place: torch.as_tensor(correction[name]).to(self.parameters[place])
+            for place, name in enumerate(named)
+            if correction and name in correction
+        }
         self.model.train()
         steps = 0
         for _ in range(settings.epochs):
@@ -95,6 +107,8 @@ class Learner:
                     for place, anchor in enumerate(anchors):
                         pull = self.parameters[place] - anchor
                         gradients[place] = gradients[place].add(pull, alpha=settings.proximal_mu)
+                    for place, shift in corrections.items():
+                        gradients[place] = gradients[place] + shift
                     step(gradients)
                 steps += 1
         return steps

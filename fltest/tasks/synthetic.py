@@ -1,16 +1,17 @@
 """A task with no data and no training: each client adds a given update to the model that it receives."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fltest._base.arrays import Weights, conform, layout_problem
-from fltest._base.errors import FLTestError
-from fltest._base.rounds import Layout, Reply
+from fltest._base.arrays import Weights, conform
+from fltest._base.rounds import Layout
 from fltest.config.choices import StrategyChoice
-from fltest.tasks.task import Trained
+from fltest.strategies._definition import Work
+from fltest.tasks.task import Assignment, Trained
 
 
 class Update(NamedTuple):
@@ -19,11 +20,14 @@ class Update(NamedTuple):
     client: int
     arrays: Weights
     weight: int
+    steps: int = 1
+    loss: float = 1.0
+    failure: str | None = None  # one of FAILURE_KINDS
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
-    """A whole synthetic federation. Each round lists every client's update, in the order of their arrival."""
+    """A whole synthetic federation. Each round lists its clients' updates, in the order of their arrival."""
 
     strategy: StrategyChoice
     initial: Weights
@@ -31,11 +35,17 @@ class Scenario:
     tied_to: Mapping[str, str]
     rounds: Sequence[Sequence[Update]]
     is_serialised: bool = True  # its messages are, as on the wire
+    knobs: Mapping[str, Any] = field(default_factory=dict)  # of the spec, such as a larger `num_clients` to draw from
 
     @property
     def num_clients(self) -> int:
-        """They are numbered from 0."""
+        """Of a round."""
         return len(self.rounds[0])
+
+    def update(self, client: int, round: int) -> Update:
+        """A round that does not exist, or a client that was not drawn, is the audit's to report."""
+        updates = self.rounds[(round - 1) % len(self.rounds)]
+        return next((one for one in updates if one.client == client), updates[0])
 
 
 def as_type(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -50,15 +60,23 @@ class SyntheticTask:
     """The clients of one scenario."""
 
     def __init__(self, scenario: Scenario) -> None:
-        self._rounds = scenario.rounds
+        self._scenario = scenario
         self.initial, self.layout, self.tied_to = scenario.initial, scenario.layout, scenario.tied_to
 
-    def train(self, client: int, round: int, received: Weights, told: dict[str, Any], kept: Weights) -> Trained:
-        """One client's part in one round. A round that does not exist is the audit's to report."""
-        if problem := layout_problem(received, self.initial):
-            raise FLTestError(f"the framework's model does not fit: {problem[1]}")
-        update = next(one for one in self._rounds[(round - 1) % len(self._rounds)] if one.client == client)
-        start = conform(received, self.initial)
+    def train(self, assignment: Assignment) -> Trained:
+        """One client's part in one round."""
+        update, start = (
+            self._scenario.update(assignment.client, assignment.round),
+            conform(assignment.model, self.initial),
+        )
         with np.errstate(all="ignore"):
-            sent = {name: as_type(start[name] + step, self.layout.dtypes[name]) for name, step in update.arrays.items()}
-        return Trained(Reply(client, sent, update.weight), told, kept)
+            model = {
+                name: as_type(start[name] + step, self.layout.dtypes[name]) for name, step in update.arrays.items()
+            }
+        return Trained(
+            model, update.weight, assignment.told, Work(update.steps, assignment.told["lr"], 0.0, update.loss), {}
+        )
+
+    def evaluate_on(self, client: int, model: Weights) -> tuple[dict[str, float], int]:
+        """Numbers that differ from client to client."""
+        return {"accuracy": 1 / (client + 2), "loss": math.sqrt(client + 1)}, 1 + 7 * client % 23

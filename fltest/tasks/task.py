@@ -1,18 +1,36 @@
 """What a federation needs of any task."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from fltest._base.arrays import Weights
-from fltest._base.rounds import Layout, Reply, Told
+from fltest._base.rounds import Layout, Told
+from fltest.strategies._definition import Work
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """One client's part in one round. `model` is whole: it has the tensors that are `local` too."""
+
+    client: int
+    round: int
+    model: Weights
+    told: dict[str, Any]
+    local: Collection[str] = ()
+    correction: Weights = field(default_factory=dict)  # added to each gradient
+    needs_loss: bool = False
+    peers: Callable[[], Sequence[int]] = tuple  # the clients whose replies will count, this one among them
 
 
 class Trained(NamedTuple):
-    """A client's reply, the settings that it really used, and what it keeps for its next round."""
+    """The whole model that a client made, the weight that it claims, and the settings that it really used."""
 
-    reply: Reply
+    model: Weights
+    weight: int
     told: Told
-    kept: Weights
+    work: Work
+    metrics: dict[str, float]
 
 
 class Task(Protocol):
@@ -22,5 +40,8 @@ class Task(Protocol):
     layout: Layout
     tied_to: Mapping[str, str]
 
-    def train(self, client: int, round: int, received: Weights, told: dict[str, Any], kept: Weights) -> Trained:
-        """One client's part in one round."""
+    def train(self, assignment: Assignment) -> Trained:
+        """Carry it out."""
+
+    def evaluate_on(self, client: int, model: Weights) -> tuple[dict[str, float], int]:
+        """The `accuracy` and `loss` of a whole model on the client's held-out examples, and their number."""

@@ -49,10 +49,12 @@ def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -
         "values": [run.final.get(metric) for run in group],
     }
     status: Status
-    warnings = []
+    stopped = [run.run_name for run in group if run.stopped]
+    warnings = [f"{name} stopped at a client's failure, and is not compared" for name in stopped]
+    group = [run for run in group if not run.stopped]
     if problem := unusable(group, metric):
         status, (evidence["cause"], detail) = "FAIL", problem
-    elif len(group) == 1:
+    elif len(group) <= 1:
         status, detail = "SKIP", "no other run to compare with"
     else:
         values = [value_of(run, metric) for run in group]
@@ -62,8 +64,10 @@ def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -
             status, evidence["cause"] = "FAIL", "disagreement"
             listed = ", ".join(f"{run.run_name} {value:.6g}" for run, value in zip(group, values, strict=True))
             detail += f"\n{metric}: {listed}"
+            if group[0].params.get("sampler") == "framework":
+                detail += "\nwith `sampler: framework` each run trains other clients; `seeded` gives all the same"
         else:
-            warnings = chance_warnings(group)
+            warnings += chance_warnings(group)
     return Outcome(
         test_type="differential", name=name, status=status, detail=detail, evidence=evidence, warnings=warnings
     )
@@ -104,6 +108,8 @@ def _compare_weights(outcome: Outcome, run: RunResult, repeat: RunResult, metric
 def _why_bits_may_differ(run: RunResult) -> str | None:
     if run.params.get("reply_order") == "arrival":
         return "`reply_order: arrival`"
+    if run.params.get("sampler") == "framework" and run.engine == "simulator":
+        return "`sampler: framework`"
     if "app" in run.params and run.engine == "simulator":
         return "a server that sums replies as they arrive"
     return None if run.params.get("device", "cpu") == "cpu" else "a GPU"

@@ -22,14 +22,17 @@ def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
         "results": [run.final.get(relation.metric) for run in runs],
         "tolerance": relation.tolerance,
     }
-    if problem := unusable(runs, relation.metric):
+    stopped = [show(value) for value, run in zip(sweep.values, runs, strict=True) if run.stopped]
+    if stopped:
+        detail = f"at {relation.swept} = {stopped[0]} the framework stopped at a client's failure, with no result"
+    elif problem := unusable(runs, relation.metric):
         evidence["cause"], detail = problem
     else:
         detail, breaches = (_effect if relation.relation == "has_effect" else _trend)(sweep, runs)
         if breaches:
             evidence["cause"] = relation.relation
             detail += "\n" + "\n".join(breaches)
-    status: Status = "FAIL" if "cause" in evidence else "PASS"
+    status: Status = "FAIL" if "cause" in evidence else "INCONCLUSIVE" if stopped else "PASS"
     if status == "PASS" and all(run.final == runs[0].final for run in runs):
         status = "INCONCLUSIVE"
         detail += f"\nevery value gives the same weights and metrics, so {relation.swept} did nothing"

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from fltest._base.arrays import Weights, named_like
 from fltest._base.errors import FLTestError
-from fltest._base.rounds import Delivery, Layout, Reply, Round, usual_layout
+from fltest._base.rounds import ClientId, Delivery, Layout, Reply, Round, usual_layout
 from fltest.trace.format import (
     AGGREGATE_FILE,
+    EVALUATION_PREFIX,
     EXTRAS_FILE,
     HEADER_FILE,
     INITIAL_FILE,
@@ -21,11 +23,15 @@ from fltest.trace.format import (
     RECEIVED_FILE,
     REPLY_FILE,
     REPLY_PREFIX,
+    ROUND_FILE,
     ROUND_PREFIX,
+    SEEN_PREFIX,
     SENT_FILE,
     TRACE_VERSION,
+    EvaluationEntry,
     Header,
     ReplyEntry,
+    RoundEntry,
     round_folder,
 )
 
@@ -84,31 +90,51 @@ class Trace:
                 node=entry.node or repr(entry.client),
                 told=entry.told,
                 received=partial(self._model, folder / RECEIVED_FILE),
+                state=entry.state,
             )
             for folder, entry in entries
         ]
 
+    def round_entry(self, number: int) -> RoundEntry:
+        """What the server has noted of a round."""
+        file = round_folder(self.folder, number) / ROUND_FILE
+        return _read_json(RoundEntry, file) if file.exists() else RoundEntry()
+
+    def drawn(self, number: int) -> list[ClientId] | None:
+        """Who was to train in a round, if that is known."""
+        drawn = self.round_entry(number).drawn
+        return self.header.clients if drawn is None else drawn
+
     def round(self, number: int, model: Weights) -> Round:
         """One round, given the global model before it."""
-        entries = self.entries(number)
+        folder, entries, noted = round_folder(self.folder, number), self.entries(number), self.round_entry(number)
+        evaluations = sorted(folder.glob(f"{EVALUATION_PREFIX}*.json"))
         return Round(
             number=number,
             model=model,
             layout=self.layout,
-            drawn=self.header.clients,
+            drawn=self.drawn(number),
             deliveries=self.deliveries(entries),
-            replies=[self._reply(folder, entry) for folder, entry in entries],
-            result=self._model(round_folder(self.folder, number) / AGGREGATE_FILE),
+            replies=[self._reply(folder, entry, noted) for folder, entry in entries],
+            result=self._model(folder / AGGREGATE_FILE),
+            population=len(self.header.clients) if self.header.clients else None,
+            sampled=noted.sampled,
+            evaluations=[_read_json(EvaluationEntry, file).evaluation() for file in evaluations],
+            reported=noted.reported,
         )
 
     def replies(self, number: int) -> list[Reply]:
         """One round's, also if it never got an aggregate."""
-        return [self._reply(folder, entry) for folder, entry in self.entries(number)]
+        noted = self.round_entry(number)
+        return [self._reply(folder, entry, noted) for folder, entry in self.entries(number)]
 
-    def _reply(self, folder: Path, entry: ReplyEntry) -> Reply:
-        arrays = self._model(folder / SENT_FILE) if entry.status == "ok" else {}
+    def _reply(self, folder: Path, entry: ReplyEntry, noted: RoundEntry) -> Reply:
+        arrays = {} if entry.status == "failed" else self._model(folder / SENT_FILE)
         extras = _read_arrays(folder / EXTRAS_FILE) if (folder / EXTRAS_FILE).exists() else {}
-        return Reply(entry.client, arrays, entry.weight, extras, entry.metrics, entry.status)
+        status = "excluded" if entry.client in noted.excluded and entry.status == "ok" else entry.status
+        file = folder.with_name(f"{SEEN_PREFIX}{quote(str(entry.client), safe='')[:60]}.safetensors")
+        seen = _read_arrays(file) if file.exists() else None
+        return Reply(entry.client, arrays, entry.weight, extras, entry.metrics, status, seen)
 
     def _model(self, file: Path) -> Weights:
         return named_like(_read_arrays(file), self.initial)

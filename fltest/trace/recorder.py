@@ -13,6 +13,7 @@ from fltest._base.errors import FLTestError
 from fltest._base.rounds import ClientId
 from fltest.trace.format import (
     AGGREGATE_FILE,
+    EXTRAS_FILE,
     HEADER_FILE,
     RECEIVED_FILE,
     SENT_FILE,
@@ -45,12 +46,25 @@ class Recorder:
             raise FLTestError(f"trainable names {unknown[0]}, which is no tensor of the model")
         write_start(self._folder, Header(format_version=TRACE_VERSION, dtypes=dtypes, trainable=names), model)
 
-    def reply(self, round: int, client: ClientId, received: Arrays, sent: Arrays, weight: float) -> None:
-        """Record the model that a client received, the whole model that it sent back, and its example count."""
+    def reply(
+        self,
+        round: int,
+        client: ClientId,
+        received: Arrays,
+        sent: Arrays,
+        weight: float,
+        *,
+        extras: Mapping[str, float] | None = None,
+    ) -> None:
+        """Record the model that a client received, the whole model that it sent back, and its example count.
+
+        `extras` are the numbers that some strategies need beside it, such as FedNova's `steps`.
+        """
         if not 0 <= float(weight) < math.inf:
             raise FLTestError(f"client {client}'s weight must be a finite number of 0 or more, not {weight}")
         name = int(client) if isinstance(client, int | np.integer) else str(client)
         files = {RECEIVED_FILE: _converted(received)[0], SENT_FILE: _converted(sent)[0]}
+        files |= {EXTRAS_FILE: _converted(extras)[0]} if extras else {}
         write_reply(self._folder, _number(round), ReplyEntry(client=name, weight=float(weight)), files)
 
     def aggregate(self, round: int, arrays: Arrays) -> None:

@@ -16,15 +16,20 @@ from fltest._base.files import write_atomically
 from fltest._base.rounds import Round
 from fltest.trace.format import (
     AGGREGATE_FILE,
+    EVALUATION_PREFIX,
     HEADER_FILE,
     INITIAL_FILE,
     ORDER_KEY,
     RECEIVED_FILE,
     REPLY_FILE,
     REPLY_PREFIX,
+    ROUND_FILE,
+    SEEN_PREFIX,
     SENT_FILE,
+    EvaluationEntry,
     Header,
     ReplyEntry,
+    RoundEntry,
     round_folder,
 )
 
@@ -49,6 +54,22 @@ def write_reply(trace: Path, round: int, entry: ReplyEntry, files: Mapping[str, 
         write_arrays(folder / file, arrays)
     entry = entry.model_copy(update={"seconds": time.perf_counter() - start})
     write_atomically(folder / REPLY_FILE, entry.model_dump_json(exclude_defaults=True))
+
+
+def write_seen(trace: Path, round: int, client: int, arrays: Weights) -> None:
+    """Add what the server got of a client's reply."""
+    write_arrays(round_folder(trace, round) / f"{SEEN_PREFIX}{client}.safetensors", arrays)
+
+
+def write_evaluation(trace: Path, round: int, entry: EvaluationEntry) -> None:
+    """Add one client's evaluation of a round's new model."""
+    file = round_folder(trace, round) / f"{EVALUATION_PREFIX}{uuid.uuid4().hex[:12]}.json"
+    write_atomically(file, entry.model_dump_json())
+
+
+def write_round_entry(trace: Path, round: int, entry: RoundEntry) -> None:
+    """Store the server's notes on a round, in place of earlier ones."""
+    write_atomically(round_folder(trace, round) / ROUND_FILE, entry.model_dump_json(exclude_defaults=True))
 
 
 def write_aggregate(trace: Path, round: int, arrays: Weights) -> None:

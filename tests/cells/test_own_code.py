@@ -5,6 +5,7 @@ import pytest
 from helpers import TINY, specs_of
 
 from fltest.tasks.classification import ClassificationTask
+from fltest.tasks.task import Assignment
 
 MODELS = ["float16", "bfloat16", "float64", "lazy", "odd_tensors", "ExtraState"]
 
@@ -36,7 +37,9 @@ def test_a_correct_model_passes(cell, model, framework, strategy):
 def test_what_a_client_leaves_in_the_model_reaches_no_other(mini):
     (spec,) = specs_of(**TINY | {"model_name": "models.py:Remembering"})
     task, told = ClassificationTask(spec, mini, mini), {"lr": 0.1, "epochs": 1, "batch_size": 8}
-    first, _, again = (task.train(client, 1, task.initial, told, {}).reply.arrays for client in (0, 1, 0))
+    first, _, again = (
+        task.train(Assignment(client=client, round=1, model=task.initial, told=told)).model for client in (0, 1, 0)
+    )
     assert np.array_equal(first["linear.bias"], again["linear.bias"])
 
 

@@ -47,7 +47,9 @@ def a_round(dtype="float32", seed=0, odd=None, senders=(0,), where=slice(0, 1), 
 
 
 def by_formula(strategy, round):
-    return FormulaAggregator(strategy, round.model, round.layout, 0).aggregate(round.replies)
+    return FormulaAggregator(
+        strategy, round.model, round.layout, 0, population=len(COUNTS), drawn=len(COUNTS)
+    ).aggregate(round.replies)
 
 
 def outcome(strategy, round, result):

@@ -35,7 +35,7 @@ from fltest.strategies.fedavg import FedAvg
 
 
 class Delayed(FedAvg):
-    def send(self, trained, received, kept):
+    def send(self, trained, received, kept, work):
         return kept or received, trained
 """
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fltest.config.spec import RunSpec
+from fltest.config.spec import RunSpec, per_round
 from fltest.frameworks.support import build_implementation
 from fltest.strategies import Strategy
 from fltest.strategies._optimizer import AdaptiveOptimizer
@@ -61,16 +61,35 @@ def own_arguments(spec: RunSpec, *, legacy: bool) -> dict[str, Any]:
         case FedAdam() | FedYogi():
             return {**strategy.model_dump(include={"eta", "beta_1", "beta_2", "tau"}), "eta_l": spec.client_lr}
         case TrimmedMean():
-            # Flower cuts int(beta·n) from each end; the quarter keeps rounding from losing one.
-            return {"beta": (strategy.trim + 0.25) / spec.num_clients}
+            return by_count(strategy, per_round(spec), legacy=legacy)
         case MultiKrum():
-            selected = "num_clients_to_keep" if legacy else "num_nodes_to_select"
-            return {malicious: strategy.num_byzantine, selected: strategy.selected(spec.num_clients)}
+            return {malicious: strategy.num_byzantine, **by_count(strategy, per_round(spec), legacy=legacy)}
         case Krum():
             return {malicious: strategy.num_byzantine, **({"num_clients_to_keep": 0} if legacy else {})}
         case Bulyan():
             return {malicious: strategy.num_byzantine, **({"to_keep": 0} if legacy else {})}
     return {}
+
+
+def by_count(strategy: Strategy, num_replies: int, *, legacy: bool) -> dict[str, Any]:
+    """Those of its arguments that depend on the number of replies."""
+    match strategy:
+        case TrimmedMean():
+            # Flower cuts int(beta·n) from each end; the quarter keeps rounding from losing one.
+            return {"beta": (strategy.trim + 0.25) / num_replies}
+        case MultiKrum():
+            return {"num_clients_to_keep" if legacy else "num_nodes_to_select": strategy.selected(num_replies)}
+        case FixedClipping():
+            return {"num_sampled_clients": num_replies}
+    return {}
+
+
+def fit_to_replies(built: Any, spec: RunSpec, num_replies: int, *, legacy: bool) -> None:
+    """Keep Flower's class the spec's strategy in a round that has lost replies."""
+    if num_replies and (spec.failure_rate or spec.defenses):
+        for name, value in by_count(spec.strategy.definition(), num_replies, legacy=legacy).items():
+            if hasattr(built, name):
+                setattr(built, name, value)
 
 
 def build_strategy(strategies: Any, spec: RunSpec, options: dict[str, Any], *, legacy: bool) -> Any:
@@ -83,7 +102,7 @@ def build_strategy(strategies: Any, spec: RunSpec, options: dict[str, Any], *, l
     strategy = getattr(strategies, name)(**arguments)
     if not isinstance(definition, FixedClipping):
         return strategy
-    privacy = {"noise_multiplier": definition.noise_multiplier, "num_sampled_clients": spec.num_clients}
+    privacy = {"noise_multiplier": definition.noise_multiplier, **by_count(definition, per_round(spec), legacy=legacy)}
     if isinstance(definition, AdaptiveClipping):
         return strategies.DifferentialPrivacyServerSideAdaptiveClipping(
             strategy,

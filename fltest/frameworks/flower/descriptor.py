@@ -1,6 +1,6 @@
 """The descriptors of Flower's two APIs."""
 
-from fltest.config.descriptor import Backend, Engine
+from fltest.config.descriptor import ABILITIES, Backend, Engine
 from fltest.frameworks.flower.catalog import has_class
 
 RAY_MB = 1900  # its services, and one actor with torch
@@ -29,6 +29,7 @@ def _descriptor(module: str, alias: str) -> Backend:
         },
         owns=lambda strategy: has_class(strategy.definition()),
         takes_implementation=True,
+        _abilities=ABILITIES,
     )
 
 

@@ -5,10 +5,12 @@ import uuid
 from collections.abc import Iterable
 from typing import Any, cast
 
+from fltest._base.errors import PlannedFailureError
 from fltest.frameworks.support import private_imports
 
 with private_imports("Flower"):
-    from flwr.app import Context, Message, RecordDict
+    from flwr.app import Context, Error, Message, RecordDict
+    from flwr.common.constant import ErrorCode
     from flwr.serverapp import Grid
     from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, no_object_id_recompute
     from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
@@ -69,7 +71,10 @@ class LocalGrid(Grid):
         for message in messages:
             tickets.append(uuid.uuid4().hex)
             with self._one_at_a_time:
-                reply = self._client_app(self._pass(message), self._contexts[message.metadata.dst_node_id])
+                try:
+                    reply = self._client_app(self._pass(message), self._contexts[message.metadata.dst_node_id])
+                except PlannedFailureError as error:  # as a SuperNode answers for a ClientApp that raises
+                    reply = Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message)
                 self._replies[tickets[-1]] = self._pass(reply)
         return tickets
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from fltest._base.seeds import derive_seed
 from fltest.federation.facade import Federation
+from fltest.frameworks.support import seed_sampler
 
 RAY_ATTEMPTS = 3
 
@@ -15,6 +16,7 @@ def launch(federation: Federation, server_app: Any, client_app: Any) -> None:
     spec = federation.spec
     # Flower's DP wrappers draw their noise from NumPy's global generator.
     np.random.seed(derive_seed(spec.seed, "server noise") % 2**32)
+    seed_sampler(federation._cell)
     if spec.engine == "inprocess":
         from fltest.frameworks.flower.inprocess import run_in_process
 

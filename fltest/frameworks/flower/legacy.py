@@ -1,87 +1,160 @@
 """The `flwr_legacy` backend: flwr.server.strategy and NumPyClient."""
 
+from functools import cache
 from typing import Any
 
+import numpy as np
 from flwr.client import ClientApp, NumPyClient
-from flwr.common import Context, NDArrays, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.common import Context, GetPropertiesIns, NDArrays, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import ServerApp, ServerAppComponents, ServerConfig
 from flwr.server import strategy as strategies
 
 from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
-from fltest.config.spec import aggregation_source
+from fltest._base.rounds import EXTRA_PREFIX, split_extras
+from fltest.config.knobs import samples
+from fltest.config.spec import RunSpec, aggregation_source, per_round
 from fltest.federation.facade import Federation, open_federation
-from fltest.frameworks.flower.catalog import build_strategy
+from fltest.frameworks.flower.catalog import build_strategy, fit_to_replies
 from fltest.frameworks.flower.launch import launch
+from fltest.frameworks.flower.nodes import client_on, in_order, index_of, redrawn, share_per_round
 
 
 def run(federation: Federation) -> None:
     """Train the cell on Flower's legacy API."""
-    scratch = str(federation.scratch)
+    spec, scratch = federation.spec, str(federation.scratch)
 
     def client_fn(context: Context) -> Any:
-        return _Client(scratch, int(context.node_config["partition-id"]), context.node_id).to_client()
+        return _Client(scratch, context).to_client()
 
     def server_fn(context: Context) -> ServerAppComponents:
         with federation._cell.recording_errors():
-            config = ServerConfig(num_rounds=federation.spec.num_rounds)
-            return ServerAppComponents(strategy=_strategy(federation), config=config)
+            return ServerAppComponents(strategy=_strategy(federation), config=ServerConfig(num_rounds=spec.num_rounds))
 
     launch(federation, ServerApp(server_fn=server_fn), ClientApp(client_fn=client_fn))
 
 
 def _named(federation: Federation, arrays: NDArrays) -> Weights:
     """This API sends a bare list, in the order of the model's tensors. A wrong length shows in the audit."""
-    names = list(federation._cell.task.initial)
+    names = list(federation._cell.shared.initial)
     names += [f"array {place}" for place in range(len(names), len(arrays))]
     return dict(zip(names, arrays, strict=False))
 
 
 class _Client(NumPyClient):
-    def __init__(self, scratch: str, index: int, node: int) -> None:
-        self._scratch, self._index, self._node = scratch, index, node
+    def __init__(self, scratch: str, context: Context) -> None:
+        self._scratch, self._node = scratch, context
+
+    def get_properties(self, config: dict[str, Any]) -> dict[str, Any]:
+        return {"client": index_of(self._node)}
 
     def fit(self, parameters: NDArrays, config: dict[str, Any]) -> tuple[NDArrays, int, dict[str, Any]]:
         federation = open_federation(self._scratch)
         settings = {key: config[key] for key in federation.settings()}
-        weights, count = federation.client(self._index, self._node).fit(
-            _named(federation, parameters),
-            config["server_round"],
-            {**settings, "proximal_mu": config.get("proximal_mu", 0.0)},
-        )
-        return [weights[name] for name in federation._cell.task.initial], count, {"client": self._index}
+        with client_on(self._scratch, self._node) as client:
+            sent, count = client.fit(
+                _named(federation, parameters),
+                config["server_round"],
+                {**settings, "proximal_mu": config.get("proximal_mu", 0.0)},
+            )
+        weights, extras = split_extras(sent)
+        metrics = {"client": index_of(self._node), **{EXTRA_PREFIX + name: float(one) for name, one in extras.items()}}
+        return [weights[name] for name in federation._cell.shared.initial if name in weights], count, metrics
+
+    def evaluate(self, parameters: NDArrays, config: dict[str, Any]) -> tuple[float, int, dict[str, Any]]:
+        with client_on(self._scratch, self._node) as client:
+            metrics, count = client._evaluate(
+                _named(open_federation(self._scratch), parameters), config["server_round"]
+            )
+        return metrics["loss"], count, {"client": index_of(self._node), "accuracy": metrics["accuracy"]}
+
+
+def server_options(spec: RunSpec) -> dict[str, Any]:
+    """The sizes that every strategy takes."""
+    evaluates = "federated" in spec.metrics
+    return {
+        "fraction_fit": share_per_round(spec),
+        "fraction_evaluate": float(evaluates),
+        "min_fit_clients": per_round(spec),
+        "min_evaluate_clients": spec.num_clients if evaluates else 0,
+        "min_available_clients": spec.num_clients,
+    }
+
+
+def _mean_accuracy(results: list[tuple[int, Any]]) -> dict[str, float]:
+    """This API averages the loss, and leaves every other metric to its user."""
+    counts, metrics = zip(*results, strict=True)
+    return {"accuracy": float(np.average([one["accuracy"] for one in metrics], weights=counts))}
 
 
 def _strategy(federation: Federation) -> Any:
     spec = federation.spec
-    options = {
-        "fraction_evaluate": 0.0,
-        "min_fit_clients": spec.num_clients,
-        "min_evaluate_clients": 0,
-        "min_available_clients": spec.num_clients,
+    options = server_options(spec) | {
         "initial_parameters": ndarrays_to_parameters(list(federation.initial_weights().values())),
         "on_fit_config_fn": lambda round: {"server_round": round, **federation.settings()},
+        "on_evaluate_config_fn": lambda round: {"server_round": round},
+        "evaluate_metrics_aggregation_fn": _mean_accuracy,
     }
     if aggregation_source(spec) == "supplied":
         strategy: Any = _Supplied(federation, **options)
     else:
         strategy = build_strategy(strategies, spec, options, legacy=True)
-    aggregate = strategy.aggregate_fit
+    if samples(spec):
+        _watch_sampling(strategy, federation)
+    _watch_rounds(strategy, federation)
+    return strategy
+
+
+def _watch_sampling(strategy: Any, federation: Federation) -> None:
+    configure = strategy.configure_fit
+
+    @cache
+    def clients_of(proxies: tuple[Any, ...]) -> dict[int, int]:
+        if federation.spec.engine == "inprocess":
+            return in_order([proxy.node_id for proxy in proxies])
+        return {one.node_id: one.get_properties(GetPropertiesIns({}), None, 0).properties["client"] for one in proxies}
+
+    def drawn(server_round: int, parameters: Any, client_manager: Any) -> list[tuple[Any, Any]]:
+        with federation._cell.recording_errors():
+            tasks = configure(server_round, parameters, client_manager)
+            proxies = {proxy.node_id: proxy for proxy in client_manager.all().values()}
+            nodes = redrawn(
+                federation._cell, [proxy.node_id for proxy, _ in tasks], clients_of(tuple(proxies.values()))
+            )
+            return [(proxies[node], task) for node, (_, task) in zip(nodes, tasks, strict=True)]
+
+    strategy.configure_fit = drawn
+
+
+def _watch_rounds(strategy: Any, federation: Federation) -> None:
+    spec, cell = federation.spec, federation._cell
+    aggregate, evaluate = strategy.aggregate_fit, strategy.aggregate_evaluate
+    unevaluated: list[Weights] = []  # the clients evaluate a model after the server has
 
     def checked(server_round: int, results: list[Any], failures: list[Any]) -> Any:
-        with federation._cell.recording_errors():
-            if failures:  # Flower would aggregate the rest
-                raise FLTestError(f"a client failed in round {server_round}: {failures[0]}")
-            if order := federation._cell.reply_order():
-                results = sorted(results, key=lambda result: order[result[1].metrics["client"]])
+        with cell.recording_errors():
+            # Flower would aggregate the rest. Its workflows may list a failure twice.
+            if len({str(failure) for failure in failures}) > cell.planned_failures():
+                raise FLTestError(f"a client failed in round {server_round}: {failures[-1]}")
+            results = cell.accepted(results, lambda result: result[1].metrics["client"])
+            fit_to_replies(strategy, spec, len(results), legacy=True)
             return aggregate(server_round, results, failures)
 
     def on_model(server_round: int, parameters: Any) -> None:
         if server_round:
-            federation.on_round(_named(federation, parameters_to_ndarrays(parameters)))
+            model = _named(federation, parameters_to_ndarrays(parameters))
+            (unevaluated.append if "federated" in spec.metrics else federation.on_round)(model)
+
+    def reported(server_round: int, results: list[Any], failures: list[Any]) -> Any:
+        with cell.recording_errors():
+            loss, metrics = evaluate(server_round, sorted(results, key=lambda one: one[1].metrics["client"]), failures)
+            cell.note(reported={**metrics, **({} if loss is None else {"loss": loss})})
+        federation.on_round(unevaluated.pop())
+        return loss, metrics
 
     strategy.aggregate_fit, strategy.evaluate = checked, on_model
-    return strategy
+    if "federated" in spec.metrics:
+        strategy.aggregate_evaluate = reported
 
 
 class _Supplied(strategies.FedAvg):
@@ -90,8 +163,10 @@ class _Supplied(strategies.FedAvg):
         self._federation = federation
 
     def aggregate_fit(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
-        pairs = [
-            (_named(self._federation, parameters_to_ndarrays(result.parameters)), result.num_examples)
-            for _, result in results
-        ]
+        pairs = []
+        for _, result in results:
+            extras = {key: np.array(one) for key, one in result.metrics.items() if key.startswith(EXTRA_PREFIX)}
+            pairs.append(
+                (_named(self._federation, parameters_to_ndarrays(result.parameters)) | extras, result.num_examples)
+            )
         return ndarrays_to_parameters(list(self._federation.aggregate(pairs).values())), {}

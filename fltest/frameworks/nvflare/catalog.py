@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fltest.config.spec import RunSpec
+from fltest.config.spec import RunSpec, abilities_needed
 from fltest.strategies import Strategy
 from fltest.strategies.fedadagrad import FedAdagrad
 from fltest.strategies.fedadam import FedAdam
@@ -31,3 +31,13 @@ def server_optimizer(spec: RunSpec) -> dict[str, Any] | None:
     """FedOpt's `optimizer_args`, or None where the FedAvg controller runs the strategy."""
     optimizer = None if spec.implementation else _torch_optimizer(spec.strategy.definition())
     return {"path": f"torch.optim.{optimizer[0]}", "args": optimizer[1], "config_type": "dict"} if optimizer else None
+
+
+def uses_recipe(spec: RunSpec) -> bool:
+    """Whether the FedOpt recipe runs the cell. Its workflow calls every site, and can only train."""
+    return server_optimizer(spec) is not None and not abilities_needed(spec)
+
+
+def sends_differences(spec: RunSpec) -> bool:
+    """Whether the sites send their updates, and not their models."""
+    return server_optimizer(spec) is not None

@@ -2,7 +2,7 @@
 
 import math
 
-from fltest.config.descriptor import Backend, Engine
+from fltest.config.descriptor import ABILITIES, Backend, Engine
 from fltest.config.spec import RunSpec
 from fltest.frameworks.nvflare.catalog import has_workflow, server_optimizer
 
@@ -33,4 +33,5 @@ NVFLARE = Backend(
     },
     owns=lambda strategy: has_workflow(strategy.definition()),
     takes_implementation=True,
+    _abilities=ABILITIES,
 )

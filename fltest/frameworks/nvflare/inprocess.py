@@ -4,11 +4,14 @@ import random
 from contextlib import closing
 from typing import Any
 
+from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
 from fltest.federation.facade import Federation
-from fltest.frameworks.nvflare.catalog import server_optimizer
+from fltest.frameworks.nvflare.catalog import sends_differences, server_optimizer, uses_recipe
+from fltest.frameworks.nvflare.controllers import build_controller
+from fltest.frameworks.nvflare.filters import site_filters
 from fltest.frameworks.nvflare.private import client_api_parts
-from fltest.frameworks.nvflare.server import AveragingController, JobModel, RoundListener, fedopt_aggregator
+from fltest.frameworks.nvflare.server import JobModel, RoundListener, fedopt_aggregator
 from fltest.frameworks.nvflare.site import serve_task, site_name
 from fltest.frameworks.support import private_imports
 
@@ -22,6 +25,7 @@ with private_imports("NVFlare"):
     from nvflare.apis.wf_comm_spec import WFCommSpec
     from nvflare.app_common.abstract.model import make_model_learnable
     from nvflare.app_common.abstract.model_persistor import ModelPersistor
+    from nvflare.app_common.app_constant import AppConstants
     from nvflare.app_common.workflows.scatter_and_gather import ScatterAndGather
     from nvflare.app_opt.pt.fedopt import PTFedOptModelShareableGenerator
     from nvflare.client.config import ConfigKey, ExchangeFormat, TransferType
@@ -36,7 +40,8 @@ def run_in_process(federation: Federation) -> None:
     """Run the controller and the sites in this process."""
     spec, scratch = federation.spec, str(federation.scratch)
     components = {"persistor": _MemoryPersistor(federation), "round_listener": RoundListener(scratch)}
-    if optimizer := server_optimizer(spec):
+    if uses_recipe(spec):
+        optimizer = server_optimizer(spec)
         # The components that FedOptRecipe puts together.
         components |= {
             "model": JobModel(scratch),
@@ -52,9 +57,11 @@ def run_in_process(federation: Federation) -> None:
             memory_gc_rounds=0,
         )
     else:
-        controller = AveragingController(scratch)
+        controller = build_controller(scratch)
     engine = _Engine(components, spec.num_clients)
-    with closing(_Transport(federation, TransferType.DIFF if optimizer else TransferType.FULL)) as transport:
+    with closing(
+        _Transport(federation, TransferType.DIFF if sends_differences(spec) else TransferType.FULL)
+    ) as transport:
         controller.set_communicator(transport)
         context = engine.new_context()
         engine.fire_event(EventType.START_RUN, context)
@@ -112,7 +119,12 @@ class _Transport(WFCommSpec):
             ConfigKey.EXCHANGE_FORMAT: ExchangeFormat.PYTORCH,
             ConfigKey.SERVER_EXPECTED_FORMAT: ExchangeFormat.NUMPY,
             ConfigKey.TRANSFER_TYPE: transfer_type,
+            ConfigKey.TRAIN_TASK_NAME: AppConstants.TASK_TRAIN,
+            ConfigKey.EVAL_TASK_NAME: AppConstants.TASK_VALIDATION,
         }
+        self._memories: dict[str, Weights] = {}
+        self._filters = site_filters(str(federation.scratch))
+        self._network = random.Random()  # apart from the generator that NVFlare's sampler draws from
         self._api = PARTS.api({ConfigKey.TASK_EXCHANGE: self._exchange})
         self._api.init()
         self._results: list[Any] = []
@@ -124,12 +136,12 @@ class _Transport(WFCommSpec):
         self._api.close()
 
     def broadcast(self, task: Any, fl_ctx: Any, targets: list[str] | None = None, *limits: Any) -> None:
-        clients = [client for client in fl_ctx.get_engine().get_clients() if not targets or client.name in targets]
+        clients = [Client(name, "") for name in targets] if targets else fl_ctx.get_engine().get_clients()
         # As on a network, replies come in no fixed order.
-        for client in random.sample(clients, len(clients)):
+        for client in self._network.sample(clients, len(clients)):
             client_task = ClientTask(client, task)
             task.before_task_sent_cb(client_task=client_task, fl_ctx=fl_ctx)
-            client_task.result = self._call(client.name, task.data)
+            client_task.result = self._call(client.name, task, fl_ctx)
             task.result_received_cb(client_task=client_task, fl_ctx=fl_ctx)
 
     broadcast_and_wait = broadcast
@@ -137,14 +149,16 @@ class _Transport(WFCommSpec):
     def get_num_standing_tasks(self) -> int:
         return 0
 
-    def _call(self, site: str, data: Any) -> Any:
-        delivered = fobs.loads(fobs.dumps(data))
+    def _call(self, site: str, task: Any, fl_ctx: Any) -> Any:
+        delivered = fobs.loads(fobs.dumps(task.data))
         delivered.set_header(FLMetaKey.SITE_NAME, site)
-        self._api.set_meta({FLMetaKey.SITE_NAME: site})
+        self._api.set_meta({FLMetaKey.SITE_NAME: site, ConfigKey.TASK_NAME: task.name})
         self._api.event_manager.fire_event(PARTS.task_topic, delivered)
-        serve_task(self._api, self._federation)
+        serve_task(self._api, self._federation, self._memories)
         result = self._results.pop()
         result.set_cookie_jar(delivered.get_cookie_jar())
+        for one in self._filters if task.name == AppConstants.TASK_TRAIN else ():
+            result = one.process(result, fl_ctx)
         result = fobs.loads(fobs.dumps(result))
         result.set_peer_props({ReservedKey.IDENTITY_NAME: site})
         return result

@@ -1,6 +1,5 @@
 """The job's server components. NVFlare rebuilds each from its arguments, so they take the scratch folder."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,20 +7,16 @@ import torch
 from nvflare.apis.dxo import DataKind, from_shareable
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
-from nvflare.apis.fl_constant import FLContextKey, FLMetaKey, ReservedKey
-from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
+from nvflare.apis.fl_constant import FLContextKey, ReservedKey
 from nvflare.app_common.abstract.model import ModelLearnableKey
 from nvflare.app_common.aggregators import InTimeAccumulateWeightedAggregator
-from nvflare.app_common.aggregators.model_aggregator import ModelAggregator
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.app_event_type import AppEventType
-from nvflare.app_common.workflows.fedavg import FedAvg
 
-from fltest.config.spec import RunSpec, aggregation_source
+from fltest.config.spec import RunSpec
 from fltest.federation.facade import Federation, open_federation
-from fltest.frameworks.nvflare.catalog import server_optimizer
+from fltest.frameworks.nvflare.catalog import uses_recipe
 from fltest.frameworks.nvflare.site import SETTINGS_KEY, site_index
-from fltest.frameworks.support import build_implementation
 
 POLL_SECONDS = 0.02
 
@@ -35,15 +30,17 @@ class JobModel(torch.nn.Module):  # type: ignore[misc,unused-ignore]
     def __init__(self, scratch: str) -> None:
         super().__init__()
         self.scratch = scratch
-        task, made = open_federation(scratch)._cell.task, {}
-        for name, array in task.initial.items():
+        shared, made = open_federation(scratch)._cell.shared, {}
+        for name, array in shared.initial.items():
             tensor = torch.from_numpy(np.zeros_like(array))
-            made[name] = torch.nn.Parameter(tensor) if name in task.layout.trainable else tensor
+            made[name] = torch.nn.Parameter(tensor) if name in shared.layout.trainable else tensor
             *path, last = name.split(".")
             owner: Any = self
             for step in path:
                 owner = owner._modules.setdefault(step, torch.nn.Module())
-            (owner._parameters if name in task.layout.trainable else owner._buffers)[last] = made[task.tied_to[name]]
+            (owner._parameters if name in shared.layout.trainable else owner._buffers)[last] = made[
+                shared.tied_to[name]
+            ]
 
 
 def _give_fedopt_its_weights(federation: Federation, model: torch.nn.Module) -> None:
@@ -68,7 +65,7 @@ class RoundListener(FLComponent):
     def handle_event(self, event_type: str, fl_ctx: Any) -> None:
         federation = open_federation(self.scratch)
         if event_type == AppEventType.BEFORE_TRAIN_TASK:
-            if fl_ctx.get_prop(AppConstants.CURRENT_ROUND) == 0 and server_optimizer(federation.spec):
+            if fl_ctx.get_prop(AppConstants.CURRENT_ROUND) == 0 and uses_recipe(federation.spec):
                 _give_fedopt_its_weights(federation, fl_ctx.get_engine().get_component("model"))
             task = fl_ctx.get_prop(AppConstants.TRAIN_SHAREABLE)
             data = from_shareable(task)
@@ -78,49 +75,6 @@ class RoundListener(FLComponent):
             federation.on_round(fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)[ModelLearnableKey.WEIGHTS])
         elif event_type == EventType.FATAL_SYSTEM_ERROR:
             federation._cell.add_error(f"NVFlare stopped: {fl_ctx.get_prop(FLContextKey.EVENT_DATA)}")
-
-
-class AveragingController(FedAvg):
-    """NVFlare's FedAvg. Where the replies have an order, it holds them and feeds them to its own path in it."""
-
-    def __init__(self, scratch: str) -> None:
-        self.scratch = scratch
-        spec = open_federation(scratch).spec
-        super().__init__(
-            num_clients=spec.num_clients,
-            num_rounds=spec.num_rounds,
-            fedprox_mu=spec.strategy.definition().told()["proximal_mu"] or None,
-            task_check_period=POLL_SECONDS,
-        )
-
-    def run(self) -> None:
-        federation = open_federation(self.scratch)
-        with federation._cell.recording_errors():
-            if federation.spec.implementation:
-                self.aggregator = build_implementation(federation.spec, ModelAggregator, {})
-            elif aggregation_source(federation.spec) == "supplied":
-                self.aggregator = _Supplied(federation)
-            if self.aggregator:
-                self.aggregator.handle_event(EventType.START_RUN, self.fl_ctx)
-            super().run()
-
-    def send_model(self, *, targets: list[str], callback: Callable[[FLModel], Any], **task: Any) -> None:
-        federation = open_federation(self.scratch)
-        order = federation._cell.reply_order()
-        batch = len(targets) if order else 1
-        held: list[FLModel] = []
-
-        def hold(reply: FLModel) -> None:
-            held.append(reply)
-            if len(held) == batch:
-                with federation._cell.recording_errors():
-                    for waiting in sorted(
-                        held, key=lambda model: order[site_index(model.meta["client_name"])] if order else 0
-                    ):
-                        callback(waiting)
-                held.clear()
-
-        super().send_model(targets=targets, callback=hold, **task)
 
 
 class OrderedAccumulator(InTimeAccumulateWeightedAggregator):
@@ -145,19 +99,3 @@ def fedopt_aggregator(spec: RunSpec) -> Any:
     """FedOpt's aggregator, for the spec's reply order."""
     kind = OrderedAccumulator if spec.reply_order == "client" else InTimeAccumulateWeightedAggregator
     return kind(expected_data_kind=DataKind.WEIGHT_DIFF)
-
-
-class _Supplied(ModelAggregator):
-    def __init__(self, federation: Federation) -> None:
-        super().__init__()
-        self._federation = federation
-        self._replies: list[Any] = []
-
-    def accept_model(self, model: FLModel) -> None:
-        self._replies.append((model.params, model.meta[FLMetaKey.NUM_STEPS_CURRENT_ROUND]))
-
-    def aggregate_model(self) -> FLModel:
-        return FLModel(params=self._federation.aggregate(self._replies), params_type=ParamsType.FULL)
-
-    def reset_stats(self) -> None:
-        self._replies = []

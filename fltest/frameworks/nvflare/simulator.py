@@ -5,18 +5,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_opt.pt.job_config.model import PTModel
 from nvflare.app_opt.pt.recipes.fedopt import FedOptRecipe
+from nvflare.client.config import TransferType
 from nvflare.job_config.api import FedJob
+from nvflare.job_config.defs import FilterType
 from nvflare.job_config.script_runner import ScriptRunner
 
 from fltest._base.errors import FLTestError
 from fltest.federation.facade import Federation
-from fltest.frameworks.nvflare.catalog import server_optimizer
+from fltest.frameworks.nvflare.catalog import sends_differences, server_optimizer, uses_recipe
+from fltest.frameworks.nvflare.controllers import build_controller
+from fltest.frameworks.nvflare.filters import site_filters
 from fltest.frameworks.nvflare.private import job_of, simulator_runner
 from fltest.frameworks.nvflare.server import (
     POLL_SECONDS,
-    AveragingController,
     JobModel,
     RoundListener,
     fedopt_aggregator,
@@ -55,14 +59,14 @@ def simulate(job: Any, federation: Federation) -> None:
 
 
 def build_job(federation: Federation) -> Any:
-    """The FedOpt recipe's job, or one around the FedAvg controller."""
+    """The FedOpt recipe's job, or one around a model controller."""
     spec, scratch = federation.spec, str(federation.scratch)
     # A job keeps a model's class and drops its weights, so they travel as a checkpoint.
     checkpoint = str(federation.scratch / "initial.pt")
     torch.save({name: torch.from_numpy(array) for name, array in federation.initial_weights().items()}, checkpoint)
     script = federation.scratch / SITE_SCRIPT.name
     script.write_bytes(SITE_SCRIPT.read_bytes())
-    if optimizer := server_optimizer(spec):
+    if uses_recipe(spec):
         recipe = FedOptRecipe(
             name=JOB_NAME,
             model=JobModel(scratch),
@@ -72,13 +76,16 @@ def build_job(federation: Federation) -> Any:
             train_script=str(script),
             train_args=scratch,
             aggregator=fedopt_aggregator(spec),
-            optimizer_args=optimizer,
+            optimizer_args=server_optimizer(spec),
             device="cpu",
             server_memory_gc_rounds=0,
         )
         return job_of(recipe)
     job = FedJob(name=JOB_NAME, min_clients=spec.num_clients)
     job.to_server(PTModel(JobModel(scratch), initial_ckpt=checkpoint))
-    job.to_server(AveragingController(scratch))
-    job.to_clients(ScriptRunner(script=str(script), script_args=scratch))
+    job.to_server(build_controller(scratch))
+    transfer = TransferType.DIFF if sends_differences(spec) else TransferType.FULL
+    job.to_clients(ScriptRunner(script=str(script), script_args=scratch, params_transfer_type=transfer))
+    for one in site_filters(scratch):
+        job.to_clients(one, filter_type=FilterType.TASK_RESULT, tasks=[AppConstants.TASK_TRAIN])
     return job

@@ -7,9 +7,14 @@ from nvflare.apis.fl_constant import FLMetaKey
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from nvflare.app_common.app_constant import AlgorithmConstants
 
+from fltest._base.arrays import Weights
+from fltest._base.errors import PlannedFailureError
+from fltest._base.rounds import split_extras
+from fltest.config.spec import aggregation_source
+from fltest.federation.client import Client
 from fltest.federation.facade import Federation
 
-SETTINGS_KEY = "fltest_settings"
+SETTINGS_KEY, EXTRAS_KEY, FAILED_KEY = "fltest_settings", "fltest_extras", "fltest_failed"
 
 
 def site_name(index: int) -> str:
@@ -22,14 +27,30 @@ def site_index(name: str) -> int:
     return int(name.removeprefix("site-")) - 1
 
 
-def serve_task(api: Any, federation: Federation) -> None:
-    """Receive one task, train, and send the result."""
-    task = api.receive()
-    weights, count = federation.client(site_index(task.meta[FLMetaKey.SITE_NAME]), api.get_site_name()).fit(
-        {name: tensor.numpy() for name, tensor in task.params.items()},
-        task.current_round + 1,
-        {**task.meta[SETTINGS_KEY], "proximal_mu": task.meta.get(AlgorithmConstants.FEDPROX_MU, 0.0)},
-    )
-    params = {name: torch.from_numpy(array) for name, array in weights.items()}
+def serve_task(api: Any, federation: Federation, memories: dict[str, Weights]) -> None:
+    """Receive one task, and send its result. A site keeps its state in its script's memory, as is usual."""
+    task, cell = api.receive(), federation._cell
+    index, node = site_index(task.meta[FLMetaKey.SITE_NAME]), api.get_site_name()
+    client = Client(cell, index, node, memories.setdefault(node, {}), aggregation_source(cell.spec) == "built-in")
+    received, round = {name: tensor.numpy() for name, tensor in task.params.items()}, task.current_round + 1
+    if api.is_evaluate():
+        metrics, count = client._evaluate(received, round)
+        api.send(FLModel(metrics=metrics, meta={FLMetaKey.NUM_STEPS_CURRENT_ROUND: count}))
+        return
+    settings = {**task.meta[SETTINGS_KEY], "proximal_mu": task.meta.get(AlgorithmConstants.FEDPROX_MU, 0.0)}
+    try:
+        api.send(_result(*client.fit(received, round, settings)))
+    except (PlannedFailureError, RuntimeError):  # NVFlare cannot take the difference of a tensor of the wrong shape
+        if not cell.failure_of(index, cell.open_round()):
+            raise
+        # An exception would end the script, and the job with it. The site's filter makes an error of this.
+        api.send(FLModel(metrics={FAILED_KEY: 1}, meta={FAILED_KEY: True}))
+
+
+def _result(sent: Weights, count: int) -> FLModel:
+    weights, extras = split_extras(sent)
     # NVFlare weights by this key whatever it counts, and silently by 1 without it.
-    api.send(FLModel(params=params, params_type=ParamsType.FULL, meta={FLMetaKey.NUM_STEPS_CURRENT_ROUND: count}))
+    meta: dict[str, Any] = {FLMetaKey.NUM_STEPS_CURRENT_ROUND: count}
+    meta |= {EXTRAS_KEY: {name: float(value) for name, value in extras.items()}} if extras else {}
+    params = {name: torch.from_numpy(array) for name, array in weights.items()}
+    return FLModel(params=params, params_type=ParamsType.FULL, meta=meta)

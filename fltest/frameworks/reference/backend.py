@@ -1,13 +1,31 @@
 """The `reference` backend."""
 
+from contextlib import suppress
+
+import numpy as np
+
+from fltest._base.arrays import Weights
+from fltest._base.errors import PlannedFailureError
 from fltest.federation.facade import Federation
 
 
 def run(federation: Federation) -> None:
     """Train the cell, one client after another."""
-    spec = federation.spec
+    spec, cell = federation.spec, federation._cell
     weights = federation.initial_weights()
     for round in range(1, spec.num_rounds + 1):
-        replies = [federation.client(index).fit(weights, round) for index in range(spec.num_clients)]
-        weights = federation.aggregate(replies)
+        replies = {}
+        for index in cell.draw():
+            with suppress(PlannedFailureError):
+                replies[index] = federation.client(index).fit(weights, round)
+        excluded = cell.excluded()
+        weights = federation.aggregate(reply for index, reply in replies.items() if index not in excluded)
+        if "federated" in spec.metrics:
+            cell.note(reported=_evaluate(federation, weights, round))
         federation.on_round(weights)
+
+
+def _evaluate(federation: Federation, weights: Weights, round: int) -> dict[str, float]:
+    clients = map(federation.client, range(federation.spec.num_clients))
+    metrics, counts = zip(*(client._evaluate(weights, round) for client in clients), strict=True)
+    return {name: float(np.average([one[name] for one in metrics], weights=counts)) for name in metrics[0]}

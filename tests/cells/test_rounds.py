@@ -1,0 +1,89 @@
+"""Sampling, failures, evaluation on the clients and their state, through each framework's own code."""
+
+import pytest
+from helpers import specs_of
+
+from fltest import ConfigError
+
+FRAMEWORKS = ["flwr", "flwr_legacy", "nvflare"]
+SAMPLED = {"num_clients": 12, "clients_per_round": 5, "num_rounds": 3}
+
+
+def assert_passes(record):
+    assert (record.error, record.stopped, record.audit.findings, record.audit.inconclusive) == (None, None, [], {})
+    assert list(record.audit.error_over_bound) == list(record.history)
+
+
+def sums(record):
+    return [metrics["gm_weight_sum"] for metrics in record.history.values()]
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("strategy", ["fedavg", "fedavgm", "trimmed_mean"])
+def test_one_schedule_and_the_same_failures_give_the_references_models(cell, framework, strategy):
+    keys = {**SAMPLED, "failure_rate": 0.3, "strategy": strategy, "metrics": ["federated"]}
+    record, reference = cell(framework, **keys), cell(**keys)
+    assert_passes(record)
+    assert sums(record) == pytest.approx(sums(reference), abs=1e-3)
+    assert sums(record) != pytest.approx(sums(cell(**keys | {"failure_rate": 0})), abs=1e-3)
+    for name in ("federated_accuracy", "federated_loss"):
+        assert record.final[name] == pytest.approx(reference.final[name], abs=1e-3)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_frameworks_own_draw_trains_and_repeats(cell, framework):
+    first, second = (cell(framework, **SAMPLED, sampler="framework") for _ in range(2))
+    assert_passes(first)
+    assert sums(first) == sums(second) != pytest.approx(sums(cell(**SAMPLED)), abs=1e-3)
+
+
+@pytest.mark.parametrize("framework", ["reference", "flwr", "flwr_legacy"])
+def test_a_round_in_which_all_fail_leaves_the_model(cell, framework):
+    record = cell(framework, failure_rate=1)
+    assert_passes(record)
+    assert len(set(sums(record))) == 1
+
+
+@pytest.mark.parametrize("kind", ["missing_tensor", "wrong_shape"])
+def test_a_malformed_reply_is_left_out_or_stops_the_run(cell, kind):
+    keys = {**SAMPLED, "failure_rate": 0.3}
+    assert sums(cell(**keys, failure_kind=kind)) == sums(cell(**keys))
+    stopped = cell("flwr", **keys, failure_kind=kind)
+    assert (stopped.status, stopped.audit.findings) == ("success", [])
+    assert stopped.stopped
+    assert len(stopped.history) < 3
+
+
+@pytest.mark.parametrize("framework", ["reference", *FRAMEWORKS])
+def test_a_real_error_among_planned_failures_fails_the_cell(cell, framework):
+    attack = {"name": "misbehave.py:Client", "params": {"how": "raises"}}
+    record = cell(framework, **SAMPLED, failure_rate=0.3, attacks=[attack])
+    assert (record.status, record.stopped) == ("failed", None)
+    assert "the client broke" in record.error
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_local_tensors_stay_with_a_client_through_rounds_without_it(cell, framework):
+    keys = {
+        "num_clients": 4,
+        "clients_per_round": 2,
+        "num_rounds": 4,
+        "model_name": "LeNetBN",
+        "metrics": ["federated"],
+    }
+    record, reference = (cell(name, **keys, local_tensors=["bn*"]) for name in (framework, "reference"))
+    assert_passes(record)
+    assert record.final["federated_loss"] == pytest.approx(reference.final["federated_loss"], abs=1e-4)
+    assert record.final["federated_loss"] != pytest.approx(cell(**keys).final["federated_loss"], abs=1e-4)
+
+
+def test_a_pattern_that_matches_no_tensor_is_named(cell):
+    assert (
+        "'fc1.wieght' matches no tensor of the model; did you mean 'fc1.weight'?"
+        in cell(local_tensors="fc1.wieght").error
+    )
+
+
+def test_a_backend_that_cannot_sample_is_refused_before_training():
+    with pytest.raises(ConfigError, match="cannot run with clients_per_round"):
+        specs_of(**SAMPLED, runs=["misbehave.py:adds_junk"])
