@@ -35,7 +35,8 @@ def correct_strategies(framework: str, model: str) -> list[Any]:
     if model in MODELS_WITH_BUFFERS:
         return ["median", "trimmed_mean"] + (["fedavg", "fedprox"] if framework == "flwr" else [])
     plain = ["fedavg", "fedprox", "fedavgm", "fedadagrad", "fedyogi", "median", "trimmed_mean", "fixed_clipping"]
-    return [*plain, NOISY[0]] + (["krum", "bulyan"] if framework == "flwr_legacy" else [])
+    plain += ["scaffold", "fednova"]
+    return [*plain, NOISY[0]] + (["krum", "bulyan"] if framework == "flwr_legacy" else ["qfedavg"])
 
 
 def correct_odd_strategies(framework: str, model: str, possible: list[Any]) -> list[Any]:

@@ -29,6 +29,7 @@ class Server:
         sent = {
             key: np.stack([np.where(fixed[key], 0, reply[key]) for reply in replies]).astype(work[key]) for key in model
         }
+        self.extras = {key: np.array([reply[key] for reply in replies]) for key in replies[0] if key not in model}
         rule = getattr(self, "optimizer" if self.name.startswith(("fedada", "fedyogi", "fedavgm")) else self.name)
         self.number, self.counts = number, counts
         new = rule(old, sent)
@@ -69,6 +70,34 @@ class Server:
                 step = p["eta"] * m / (np.sqrt(v) + p["tau"])
             self.state[key], new[key] = (m, v), old[key] + step
         return new
+
+    def parameters(self):
+        return [key for key in self.floats if "running_" not in key and not key.startswith(("control/", "attention."))]
+
+    def scaffold(self, old, sent):
+        new = {key: stack.mean(axis=0) for key, stack in sent.items()}
+        for key in self.parameters():
+            new[key] = old[key] + self.params["eta"] * (sent[key] - old[key]).mean(axis=0)
+            new[f"control/{key}"] = old[f"control/{key}"] + sent[f"control/{key}"].sum(axis=0) / len(self.counts)
+        return new
+
+    def fednova(self, old, sent):
+        new, steps = self.fedavg(old, sent), self.extras["extra/steps"]
+        for key in self.parameters():
+            own = steps.astype(old[key].dtype)
+            per_step = np.stack([(one - old[key]) / count for one, count in zip(sent[key], own, strict=True)])
+            new[key] = old[key] + self.mean(own) * self.mean(per_step)
+        return new
+
+    def qfedavg(self, old, sent):
+        new, q = {key: stack.mean(axis=0) for key, stack in sent.items()}, self.params["q"]
+        total, sums = 0.0, dict.fromkeys(self.parameters(), 0)
+        for client, (loss, lr) in enumerate(zip(self.extras["extra/loss"], self.extras["extra/lr"], strict=True)):
+            loss, lr = float(loss) + 1e-10, float(lr)
+            gradient = {key: (old[key] - sent[key][client]) / lr for key in sums}
+            sums = {key: sums[key] + loss**q * gradient[key] for key in sums}
+            total += q * loss ** (q - 1) * sum(float((one**2).sum()) for one in gradient.values()) + loss**q / lr
+        return new | {key: old[key] - sums[key] / total for key in sums}
 
     def trimmed_mean(self, old, sent, cut=None):
         cut = self.params["trim"] if cut is None else cut

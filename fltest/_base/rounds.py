@@ -114,6 +114,15 @@ class Round:
         """The weights, scaled to sum to 1."""
         return self.weights / self.weights.sum()
 
+    @property
+    def equal_shares(self) -> np.ndarray:
+        """The same share for each reply."""
+        return np.full(len(self.replies), 1 / len(self.replies))
+
+    def extra(self, name: str) -> np.ndarray:
+        """One extra of every reply."""
+        return np.array([np.asarray(reply.extras[name]).item() for reply in self.replies], np.float64)
+
     def stack(self, name: str) -> np.ndarray:
         """One tensor of every reply, in float64."""
         return np.stack([reply.arrays[name] for reply in self.replies], dtype=np.float64)

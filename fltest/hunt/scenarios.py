@@ -72,11 +72,16 @@ class _Builder:
             self.trainable.append("head.weight")
             tied_to["head.weight"] = "fc1.weight"
         names, weights, arrivals = list(self.initial), self.weights(), self.rng("arrivals")
+        steps, losses = (
+            self.rng("steps").integers(1, 20, self.turns[1]),
+            self.rng("losses").integers(1, 30, self.turns[1]) / 10,
+        )
         reversing = self.some_clients("key_order") if "key_order" in self.features else ()
 
         def update(round: int, client: int) -> Update:
             order = names[::-1] if client in reversing else names
-            return Update(client, {name: self.updates[name][round, client, ...] for name in order}, weights[client])
+            arrays = {name: self.updates[name][round, client, ...] for name in order}
+            return Update(client, arrays, weights[client], int(steps[client]), float(losses[client]))
 
         return Scenario(
             strategy=strategy,

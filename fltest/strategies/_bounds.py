@@ -76,3 +76,17 @@ def deviation_range(size: int) -> tuple[float, float]:
     """Where the root mean square of `size` standard normals lies (Wilson and Hilferty 1931)."""
     centre, spread = 1 - 2 / (9 * size), SIGMAS * math.sqrt(2 / (9 * size))
     return max(centre - spread, 1e-3) ** 1.5, (centre + spread) ** 1.5
+
+
+def weighted_step(round: Round, shares: np.ndarray, buffer_shares: np.ndarray) -> Expectation:
+    """x + Σ sᵢ·(yᵢ − x) for the parameters, whose shares need not sum to 1, and a weighted mean for all else."""
+    value, bound, own = round.mean(buffer_shares), mean_bound(round, buffer_shares), mean_bound(round, shares)
+    for name in round.layout.trainable:
+        value[name] = round.combine(name, shares) + (1 - shares.sum()) * round.model[name].astype(np.float64)
+        bound[name] = 2 * own[name]  # the shares have roundings of their own
+    return Expectation(value=value, bound=bound, shares=shares)
+
+
+def mean_move(round: Round, name: str, shares: np.ndarray) -> np.ndarray:
+    """Σ sᵢ·|yᵢ − x| of one tensor, which a relative error of the shares multiplies."""
+    return np.tensordot(shares[shares > 0], np.abs(round.stack(name)[shares > 0] - round.model[name]), axes=1)

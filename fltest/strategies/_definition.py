@@ -28,6 +28,12 @@ class Work(NamedTuple):
     momentum: float
     loss: float
 
+    @property
+    def effective_steps(self) -> float:
+        """How many gradients the update holds, momentum counted: ‖a‖₁ of Wang et al. 2020, section 5."""
+        decay = self.momentum
+        return (self.steps - decay * (1 - decay**self.steps) / (1 - decay)) / (1 - decay)
+
 
 class Strategy(Params):
     """An algorithm and its parameters. From `told` to `protect` is its client half, and the rest its server half."""

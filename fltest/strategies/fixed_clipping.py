@@ -9,7 +9,7 @@ import numpy as np
 from fltest._base.arrays import Weights, is_finite, update_norm
 from fltest._base.model import NonNegative, Positive
 from fltest._base.rounds import Round
-from fltest.strategies._bounds import Expectation, UndefinedError, mean_bound, norm_tolerance, weighted_mean
+from fltest.strategies._bounds import Expectation, UndefinedError, mean_bound, mean_move, norm_tolerance, weighted_mean
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._precision import coarsest
 
@@ -105,8 +105,7 @@ class FixedClipping(Strategy):
         shares, tolerance = clipped_shares(round, norms, clip_norm), norm_tolerance(round)
         bound = mean_bound(round, shares)
         for name in round.layout.floats:
-            moved = np.tensordot(shares[shares > 0], np.abs(round.stack(name)[shares > 0] - round.model[name]), axes=1)
-            bound[name] = bound[name] + tolerance * moved
+            bound[name] = bound[name] + tolerance * mean_move(round, name, shares)
         return Expectation(
             value=clipped_mean(round, norms, clip_norm),
             bound=bound,

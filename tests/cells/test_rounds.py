@@ -77,6 +77,22 @@ def test_local_tensors_stay_with_a_client_through_rounds_without_it(cell, framew
     assert record.final["federated_loss"] != pytest.approx(cell(**keys).final["federated_loss"], abs=1e-4)
 
 
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_scaffolds_controls_come_back_to_their_clients(cell, framework):
+    keys = {"strategy": "scaffold", "num_rounds": 3, "metrics": ["federated"]}
+    keys |= {} if framework == "nvflare" else {"clients_per_round": 2}  # see docs/findings.md
+    record = cell(framework, **keys)
+    assert_passes(record)
+    assert sums(record) == pytest.approx(sums(cell(**keys)), abs=1e-3)
+
+
+def test_scaffold_beats_fedavg_on_pathological_shards(cell):
+    keys = {"data_distribution": "pathological", "dataset_partitions": 20, "num_clients": 20, "clients_per_round": 4}
+    keys |= {"num_rounds": 30, "client_epochs": 2, "max_test_data_size": 1000}
+    plain, corrected = (cell(**keys, strategy=name, audit=False).history for name in ("fedavg", "scaffold"))
+    assert sum(corrected[round]["accuracy"] - plain[round]["accuracy"] for round in range(21, 31)) / 10 > 0.05
+
+
 def test_a_pattern_that_matches_no_tensor_is_named(cell):
     assert (
         "'fc1.wieght' matches no tensor of the model; did you mean 'fc1.weight'?"

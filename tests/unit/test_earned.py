@@ -25,6 +25,10 @@ def stored(array, dtype):
     return (tensor.float() if dtype == "bfloat16" else tensor).numpy()
 
 
+def extras(client):
+    return {"steps": np.array(1 + client), "loss": np.array(1 + client / 2), "lr": np.array(0.5)}
+
+
 def a_round(dtype="float32", seed=0, odd=None, senders=(0,), where=slice(0, 1), step=0.05, size=60):
     """`odd` lies at `where` in the senders' replies; a sender of None is the global model."""
     rng = np.random.default_rng(seed)
@@ -41,7 +45,7 @@ def a_round(dtype="float32", seed=0, odd=None, senders=(0,), where=slice(0, 1), 
         number=1,
         model=model,
         layout=Layout({"w": dtype, "scale": dtype, "flag": "bool", "count": "int64"}, ["w", "scale"]),
-        replies=[Reply(client, arrays, COUNTS[client]) for client, arrays in models.items()],
+        replies=[Reply(client, arrays, COUNTS[client], extras(client)) for client, arrays in models.items()],
         deliveries=[Delivery(client=client, node=str(client), told={}, received=lambda: model) for client in models],
     )
 
@@ -77,6 +81,7 @@ WRONG = {
         n: np.nan_to_num(a, posinf=0, neginf=0) for n, a in by_formula(strategy, round).items()
     },
 }
+SPOILT_BY_ONE_VALUE = {"qfedavg"}  # a norm over the whole update enters each element
 PLACES = [(0,), (3,), (0, 1), (1, 2, 4, 5), tuple(range(7)), (None, *range(7))]
 ROUNDS = st.builds(
     lambda dtype, odd, **rest: a_round(dtype, odd=odd * LARGEST[dtype] if odd and abs(odd) <= 1 else odd, **rest),
@@ -116,7 +121,8 @@ def test_a_wrong_aggregate_is_never_a_pass_and_the_right_one_never_fails(name, r
 @pytest.mark.parametrize(("odd", "senders"), [(None, ()), (np.nan, (0,)), (np.inf, (0,)), (-np.inf, PLACES[-1])])
 def test_a_mask_or_one_faulty_client_leaves_the_round_judged(name, dtype, odd, senders):
     strategy, round = STRATEGIES[name](), a_round(dtype, odd=odd, senders=senders)
-    assert outcome(strategy, round, by_formula(strategy, round)).status == "PASS"
+    is_spoilt = name in SPOILT_BY_ONE_VALUE and senders == (0,)
+    assert outcome(strategy, round, by_formula(strategy, round)).status == ("INCONCLUSIVE" if is_spoilt else "PASS")
 
 
 def cause(name, round, result, **params):

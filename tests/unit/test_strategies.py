@@ -9,13 +9,21 @@ from hypothesis import strategies as st
 from fltest._base.rounds import Layout, Reply, Round
 from fltest.audit.comparison import Comparison
 from fltest.strategies import STRATEGIES
+from fltest.strategies._definition import Work
 
 RNG = np.random.default_rng(0)
 
 
+def extras(count):
+    return {"steps": np.array(count), "loss": np.array(count), "lr": np.array(0.5)}
+
+
 def round_of(x, replies, counts=None):
     models = [{"w": np.atleast_1d(np.asarray(value, np.float32))} for value in (x, *replies)]
-    replies = [Reply(client, model, counts[client] if counts else 1) for client, model in enumerate(models[1:])]
+    replies = [
+        Reply(client, model, counts[client] if counts else 1, extras(counts[client] if counts else 1))
+        for client, model in enumerate(models[1:])
+    ]
     return Round(number=1, model=models[0], layout=Layout({"w": "float32"}, ["w"]), replies=replies)
 
 
@@ -56,6 +64,31 @@ def test_server_optimizers_average_buffers():
         number=1, model=model, layout=Layout(dict.fromkeys(model, "float32"), ["w"]), replies=[Reply(0, reply, 1)]
     )
     assert STRATEGIES["fedavgm"](eta=5).aggregate(round, None, RNG)[0] == {"w": 5, "mean": 1}
+
+
+def test_fednova_divides_each_update_by_its_steps():
+    # Shares 1/4 and 3/4, steps 1 and 3: τ = 2.5, and the updates per step are 4 and 2.
+    assert once("fednova", [5, 7], [1, 3], x=1) == 1 + 2.5 * (4 / 4 + 2 * 3 / 4)
+    # With momentum 0.5, three gradients count 1.75, 1.5 and 1 times.
+    assert STRATEGIES["fednova"]().extras(Work(3, 0.1, 0.5, 0)) == {"steps": 4.25}
+
+
+def test_qfedavg_favours_the_client_with_the_higher_loss():
+    # L = 2, g = −2 and −4, losses 1 and 3: Σ F²g = −38, and Σ h = (2·4 + 2) + (2·3·16 + 18).
+    assert once("qfedavg", [1, 2], [1, 3], q=2) == pytest.approx(38 / 124)
+    assert once("qfedavg", [1, 2], [1, 3], q=0) == pytest.approx(1.5)
+
+
+def test_scaffold_corrects_gradients_and_moves_the_control_by_the_share_of_clients_drawn():
+    scaffold, model = STRATEGIES["scaffold"](eta=2), {"w": np.float32([10]), "control/w": np.float32([3])}
+    kept = {"control/w": np.float32([1])}
+    assert scaffold.correction(model, kept) == {"w": 2}
+    sent, kept = scaffold.send({"w": np.float32([6])}, model, kept, Work(steps=2, lr=0.25, momentum=0, loss=0))
+    assert (sent, kept) == ({"w": 6, "control/w": 5}, {"control/w": 6})  # 1 − 3 + (10 − 6)/0.5
+    replies = [Reply(0, sent, 1), Reply(1, {"w": np.float32([12]), "control/w": np.float32([-1])}, 99)]
+    layout = Layout(dict.fromkeys(model, "float32"), ["w"])
+    round = Round(number=1, model=model, layout=layout, replies=replies, population=8)
+    assert scaffold.aggregate(round, None, RNG)[0] == {"w": 10 + 2 * (-4 + 2) / 2, "control/w": 3 + (5 - 1) / 8}
 
 
 def test_selection_rules():

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fltest._base.rounds import EXTRA_PREFIX
 from fltest.config.spec import RunSpec, per_round
 from fltest.frameworks.support import build_implementation
 from fltest.strategies import Strategy
@@ -18,6 +19,7 @@ from fltest.strategies.fixed_clipping import FixedClipping
 from fltest.strategies.krum import Krum
 from fltest.strategies.median import Median
 from fltest.strategies.multi_krum import MultiKrum
+from fltest.strategies.qfedavg import QFedAvg
 from fltest.strategies.trimmed_mean import TrimmedMean
 
 # By exact type: a definition that extends one of these is another algorithm.
@@ -28,6 +30,7 @@ _CLASSES: dict[type[Strategy], str] = {
     FedAdagrad: "FedAdagrad",
     FedAdam: "FedAdam",
     FedYogi: "FedYogi",
+    QFedAvg: "QFedAvg",
     Median: "FedMedian",
     TrimmedMean: "FedTrimmedAvg",
     Krum: "Krum",
@@ -60,6 +63,10 @@ def own_arguments(spec: RunSpec, *, legacy: bool) -> dict[str, Any]:
             return {"eta": strategy.eta, "eta_l": spec.client_lr, "tau": strategy.tau}
         case FedAdam() | FedYogi():
             return {**strategy.model_dump(include={"eta", "beta_1", "beta_2", "tau"}), "eta_l": spec.client_lr}
+        case QFedAvg() if legacy:
+            return {"q_param": strategy.q, "qffl_learning_rate": spec.client_lr}
+        case QFedAvg():
+            return {"q": strategy.q, "client_learning_rate": spec.client_lr, "train_loss_key": f"{EXTRA_PREFIX}loss"}
         case TrimmedMean():
             return by_count(strategy, per_round(spec), legacy=legacy)
         case MultiKrum():

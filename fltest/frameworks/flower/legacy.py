@@ -1,5 +1,7 @@
 """The `flwr_legacy` backend: flwr.server.strategy and NumPyClient."""
 
+import math
+import statistics
 from functools import cache
 from typing import Any
 
@@ -138,7 +140,13 @@ def _watch_rounds(strategy: Any, federation: Federation) -> None:
                 raise FLTestError(f"a client failed in round {server_round}: {failures[-1]}")
             results = cell.accepted(results, lambda result: result[1].metrics["client"])
             fit_to_replies(strategy, spec, len(results), legacy=True)
-            return aggregate(server_round, results, failures)
+            # QFedAvg asks the server's evaluation for the loss of the model that went out.
+            losses = [result.metrics.get(f"{EXTRA_PREFIX}loss", math.nan) for _, result in results]
+            strategy.evaluate = lambda *_, **__: (statistics.fmean(losses), {})
+            try:
+                return aggregate(server_round, results, failures)
+            finally:
+                strategy.evaluate = on_model
 
     def on_model(server_round: int, parameters: Any) -> None:
         if server_round:

@@ -9,6 +9,7 @@ from fltest.strategies.fedadam import FedAdam
 from fltest.strategies.fedavg import FedAvg
 from fltest.strategies.fedavgm import FedAvgM
 from fltest.strategies.fedprox import FedProx
+from fltest.strategies.scaffold import Scaffold
 
 
 def _torch_optimizer(strategy: Strategy) -> tuple[str, dict[str, Any]] | None:
@@ -22,9 +23,18 @@ def _torch_optimizer(strategy: Strategy) -> tuple[str, dict[str, Any]] | None:
     return None
 
 
+def _is_scaffold(strategy: Strategy) -> bool:
+    return type(strategy) is Scaffold and strategy.eta == 1
+
+
 def has_workflow(strategy: Strategy) -> bool:
-    """Whether NVFlare's FedAvg controller or its FedOpt recipe is this strategy, with these parameters."""
-    return type(strategy) in (FedAvg, FedProx) or _torch_optimizer(strategy) is not None
+    """Whether one of NVFlare's workflows is this strategy, with these parameters."""
+    return type(strategy) in (FedAvg, FedProx) or _is_scaffold(strategy) or _torch_optimizer(strategy) is not None
+
+
+def uses_scaffold(spec: RunSpec) -> bool:
+    """Whether NVFlare's Scaffold controller runs the cell, which carries control variates beside the model."""
+    return not spec.implementation and _is_scaffold(spec.strategy.definition())
 
 
 def server_optimizer(spec: RunSpec) -> dict[str, Any] | None:

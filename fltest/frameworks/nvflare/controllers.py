@@ -10,27 +10,30 @@ from nvflare.apis.fl_constant import FLMetaKey
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from nvflare.app_common.abstract.model import make_model_learnable
 from nvflare.app_common.aggregators.model_aggregator import ModelAggregator
-from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.app_constant import AlgorithmConstants, AppConstants
 from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.workflows.base_fedavg import BaseFedAvg
 from nvflare.app_common.workflows.fedavg import FedAvg
+from nvflare.app_common.workflows.scaffold import Scaffold
 from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 
 from fltest._base.arrays import Weights
 from fltest._base.rounds import with_extras
 from fltest.config.spec import aggregation_source, per_round
 from fltest.federation.facade import Federation, open_federation
-from fltest.frameworks.nvflare.catalog import server_optimizer
+from fltest.frameworks.nvflare.catalog import server_optimizer, uses_scaffold
 from fltest.frameworks.nvflare.server import POLL_SECONDS, JobModel
-from fltest.frameworks.nvflare.site import EXTRAS_KEY, site_index, site_name
+from fltest.frameworks.nvflare.site import EXTRAS_KEY, control_tensors, site_index, site_name
 from fltest.frameworks.support import build_implementation, seed_sampler
+from fltest.strategies.scaffold import CONTROL
 
 
 def build_controller(scratch: str) -> Any:
     """The controller for the cell's strategy."""
-    if server_optimizer(open_federation(scratch).spec):
-        return OptimizingController(scratch)
-    return AveragingController(scratch)
+    spec = open_federation(scratch).spec
+    if uses_scaffold(spec):
+        return ScaffoldController(scratch)
+    return OptimizingController(scratch) if server_optimizer(spec) else AveragingController(scratch)
 
 
 def _sender(reply: FLModel) -> int:
@@ -57,6 +60,10 @@ class _Watched(BaseFedAvg):
         """All that the definition counts as the global model."""
         return model.params
 
+    def _meta(self) -> dict[str, Any]:
+        """What of that travels beside the parameters."""
+        return {}
+
     def sample_clients(self, num_clients: int | None = None) -> list[str]:
         seed_sampler(cell := open_federation(self.scratch)._cell)
         sampled = [site_index(name) for name in super().sample_clients(num_clients)]
@@ -65,7 +72,7 @@ class _Watched(BaseFedAvg):
     def save_model(self, model: FLModel) -> None:
         federation = open_federation(self.scratch)
         if "federated" in federation.spec.metrics and model.params:
-            task = FLModel(params=model.params, current_round=model.current_round, meta=dict(model.meta))
+            task = FLModel(params=model.params, current_round=model.current_round, meta=self._meta())
             replies = sorted(self.send_model_and_wait(AppConstants.TASK_VALIDATION, task), key=_sender)
             # NVFlare averages metrics only beside parameters.
             metrics = self.aggregate_fn(
@@ -147,6 +154,27 @@ class OptimizingController(_InOrder, FedOpt):
                 {name: torch.from_numpy(one) for name, one in federation.initial_weights().items()}
             )
             super().run()
+
+
+class ScaffoldController(_Watched, Scaffold):
+    """NVFlare's Scaffold."""
+
+    def __init__(self, scratch: str) -> None:
+        super().__init__(**self._options(scratch))
+
+    def load_model(self) -> FLModel:
+        model = super().load_model()
+        model.params = {name: array for name, array in model.params.items() if not name.startswith(CONTROL)}
+        return model
+
+    def aggregate(self, results: list[FLModel], aggregate_fn: Any = None) -> FLModel:
+        return super().aggregate(open_federation(self.scratch)._cell.accepted(results, _sender), aggregate_fn)
+
+    def _whole(self, model: FLModel) -> Weights:
+        return model.params | control_tensors(open_federation(self.scratch), self._global_ctrl_weights)
+
+    def _meta(self) -> dict[str, Any]:
+        return {AlgorithmConstants.SCAFFOLD_CTRL_GLOBAL: self._global_ctrl_weights}
 
 
 class _Supplied(ModelAggregator):

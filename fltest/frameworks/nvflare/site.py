@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from nvflare.apis.fl_constant import FLMetaKey
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
@@ -13,6 +14,7 @@ from fltest._base.rounds import split_extras
 from fltest.config.spec import aggregation_source
 from fltest.federation.client import Client
 from fltest.federation.facade import Federation
+from fltest.strategies.scaffold import CONTROL, controls_of
 
 SETTINGS_KEY, EXTRAS_KEY, FAILED_KEY = "fltest_settings", "fltest_extras", "fltest_failed"
 
@@ -27,19 +29,26 @@ def site_index(name: str) -> int:
     return int(name.removeprefix("site-")) - 1
 
 
+def control_tensors(federation: Federation, controls: Weights) -> Weights:
+    """NVFlare's control variates as the definition names them. It keeps unused ones for buffers too."""
+    return {CONTROL + name: np.asarray(controls[name]) for name in federation._cell.shared.layout.trainable}
+
+
 def serve_task(api: Any, federation: Federation, memories: dict[str, Weights]) -> None:
     """Receive one task, and send its result. A site keeps its state in its script's memory, as is usual."""
     task, cell = api.receive(), federation._cell
     index, node = site_index(task.meta[FLMetaKey.SITE_NAME]), api.get_site_name()
     client = Client(cell, index, node, memories.setdefault(node, {}), aggregation_source(cell.spec) == "built-in")
     received, round = {name: tensor.numpy() for name, tensor in task.params.items()}, task.current_round + 1
+    if controls := task.meta.get(AlgorithmConstants.SCAFFOLD_CTRL_GLOBAL):
+        received |= control_tensors(federation, controls)
     if api.is_evaluate():
         metrics, count = client._evaluate(received, round)
         api.send(FLModel(metrics=metrics, meta={FLMetaKey.NUM_STEPS_CURRENT_ROUND: count}))
         return
     settings = {**task.meta[SETTINGS_KEY], "proximal_mu": task.meta.get(AlgorithmConstants.FEDPROX_MU, 0.0)}
     try:
-        api.send(_result(*client.fit(received, round, settings)))
+        api.send(_result(*client.fit(received, round, settings), has_controls=bool(controls)))
     except (PlannedFailureError, RuntimeError):  # NVFlare cannot take the difference of a tensor of the wrong shape
         if not cell.failure_of(index, cell.open_round()):
             raise
@@ -47,10 +56,13 @@ def serve_task(api: Any, federation: Federation, memories: dict[str, Weights]) -
         api.send(FLModel(metrics={FAILED_KEY: 1}, meta={FAILED_KEY: True}))
 
 
-def _result(sent: Weights, count: int) -> FLModel:
+def _result(sent: Weights, count: int, *, has_controls: bool) -> FLModel:
     weights, extras = split_extras(sent)
     # NVFlare weights by this key whatever it counts, and silently by 1 without it.
     meta: dict[str, Any] = {FLMetaKey.NUM_STEPS_CURRENT_ROUND: count}
     meta |= {EXTRAS_KEY: {name: float(value) for name, value in extras.items()}} if extras else {}
+    if has_controls:  # the definition's mean is a plain one
+        meta = {FLMetaKey.NUM_STEPS_CURRENT_ROUND: 1, AlgorithmConstants.SCAFFOLD_CTRL_DIFF: controls_of(weights)}
+        weights = {name: array for name, array in weights.items() if not name.startswith(CONTROL)}
     params = {name: torch.from_numpy(array) for name, array in weights.items()}
     return FLModel(params=params, params_type=ParamsType.FULL, meta=meta)
