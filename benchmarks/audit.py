@@ -26,6 +26,10 @@ NOISY = [
     {"name": "fixed_clipping", "params": {"clip_norm": 0.05, "noise_multiplier": 0.3}},
     {"name": "adaptive_clipping", "params": {"clip_norm": 0.05, "noise_multiplier": 0.3, "count_stddev": 0.5}},
 ]
+ON_CLIENTS = [
+    {"name": "fixed_clipping", "params": {"clip_norm": 0.05, "noise_multiplier": 0.3, "client_side": True}},
+    {"name": "local_dp", "params": {"clip_norm": 0.05, "sensitivity": 0.001}},
+]
 
 
 def correct_strategies(framework: str, model: str) -> list[Any]:
@@ -35,7 +39,15 @@ def correct_strategies(framework: str, model: str) -> list[Any]:
     if model in MODELS_WITH_BUFFERS:
         return ["median", "trimmed_mean"] + (["fedavg", "fedprox"] if framework == "flwr" else [])
     plain = ["fedavg", "fedprox", "fedavgm", "fedadagrad", "fedyogi", "median", "trimmed_mean", "fixed_clipping"]
-    plain += ["scaffold", "fednova"]
+    plain += [
+        "scaffold",
+        "fednova",
+        "secure_aggregation",
+        "percentile_privacy",
+        "svt_privacy",
+        "quantization",
+        *ON_CLIENTS,
+    ]
     return [*plain, NOISY[0]] + (["krum", "bulyan"] if framework == "flwr_legacy" else ["qfedavg"])
 
 

@@ -138,7 +138,7 @@ class Server:
         new, size, p = self.fedavg(old, sent), len(self.counts), self.params
         updates = {key: sent[key] - old[key] for key in self.floats}
         self.norms = np.sqrt(sum((updates[key] ** 2).reshape(size, -1).sum(axis=1) for key in self.floats))
-        multiplier = p["noise_multiplier"]
+        multiplier = p.get("noise_multiplier", 0)
         if multiplier and "count_stddev" in p:
             multiplier = (multiplier**-2 - (2 * p["count_stddev"]) ** -2) ** -0.5
         for key, stack in updates.items():
@@ -150,6 +150,42 @@ class Server:
             ]
             noise = self.rng.normal(0, multiplier * self.clip_norm / size, old[key].shape)
             new[key] = old[key] + self.mean(np.stack(clipped)) + noise.astype(old[key].dtype)
+        return new
+
+    def local_dp(self, old, sent):
+        new, p = self.fixed_clipping(old, sent), self.params
+        sigma = p["sensitivity"] * np.sqrt(2 * np.log(1.25 / p["delta"])) / p["epsilon"]
+        for key in self.floats:
+            new[key] = new[key] + self.mean(self.rng.normal(0, sigma, sent[key].shape).astype(sent[key].dtype))
+        return new
+
+    svt_privacy = fedavg  # the clients have filtered
+
+    def quantization(self, old, sent):
+        halves = {key: sent[key].clip(-65504, 65504).astype(np.float16).astype(sent[key].dtype) for key in self.floats}
+        return self.fedavg(old, sent | halves)
+
+    def percentile_privacy(self, old, sent):
+        new, p = self.fedavg(old, sent), self.params
+        sizes = np.abs(np.concatenate([(sent[key] - old[key]).reshape(len(self.counts), -1) for key in old], axis=1))
+        cutoffs = np.percentile(sizes, p["percentile"], axis=1)
+        for key in self.floats:
+            kept = [
+                np.where(np.abs(update) < cutoff, 0, update.clip(-p["gamma"] * count, p["gamma"] * count))
+                for update, cutoff, count in zip(sent[key] - old[key], cutoffs, self.counts, strict=True)
+            ]
+            new[key] = old[key] + self.mean(np.stack(kept))
+        return new
+
+    def secure_aggregation(self, old, sent):
+        p, new = self.params, {}
+        limit, step = p["clipping_range"], 2 * p["clipping_range"] / p["quantization_range"]
+        for key, stack in sent.items():
+            scaled = [
+                (one * (count / p["max_weight"])).clip(-limit, limit)
+                for one, count in zip(stack, self.counts, strict=True)
+            ]
+            new[key] = np.rint(np.float64(scaled) / step).sum(axis=0) * step * p["max_weight"] / sum(self.counts)
         return new
 
     def adaptive_clipping(self, old, sent):

@@ -44,7 +44,7 @@ def usual_layout(dtypes: Mapping[str, str]) -> Layout:
 class Reply:
     """What one client sent back. `weight` is usually its number of examples.
 
-    Where a privacy filter stands between the two, `seen` is what the server got of `arrays`.
+    `seen` is what the server got in place of `arrays`: a masked model, or the update that a privacy filter released.
     """
 
     client: ClientId

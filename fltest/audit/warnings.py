@@ -17,7 +17,9 @@ class Warnings:
     def __init__(self, strategy: Strategy, initial: Weights) -> None:
         self._strategy, self._initial = strategy, initial
         self._first: dict[str, str] = {}
-        self._may_be_idle = type(strategy) is not FedAvg and not strategy.changes_clients
+        self._may_be_idle = (
+            type(strategy) is not FedAvg and strategy.differs_from_fedavg and not strategy.changes_clients
+        )
         self._was_idle = False
 
     def all(self) -> list[str]:

@@ -121,7 +121,9 @@ def _strategies(
             switched = [
                 StrategyChoice(name=name, params={key: True}) for key, on in plain.params.items() if on is False
             ]
-            owned = [choice for choice in (plain, *switched) if backend.owns(choice)]
+            owned = [
+                choice for choice in (plain, *switched) if backend.owns(choice) and not backend._missing_package(choice)
+            ]
             yield from ((choice, ()) for choice in (owned if backend.framework else [plain]))
 
 

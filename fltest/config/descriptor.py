@@ -34,6 +34,8 @@ class Backend:
     owns: "Callable[[StrategyChoice], bool]"  # whether the framework's own code aggregates
     takes_implementation: bool
     _abilities: Collection[str] = ()
+    _missing_package: "Callable[[StrategyChoice], str | None]" = lambda strategy: None
+    _has_transfers: bool = False  # the `transfer` knob chooses something
 
     def __post_init__(self) -> None:
         if len(self.engines) != 1 and set(self.engines) != {"simulator", "inprocess"}:

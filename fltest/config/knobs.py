@@ -18,7 +18,7 @@ from fltest._base.model import (
     Positive,
     Share,
 )
-from fltest.config.backends import has_engines
+from fltest.config.backends import backend_named, has_engines
 from fltest.config.choices import AttackChoice, DefenseChoice, StrategyChoice, as_list
 from fltest.config.datasets import DATASETS
 
@@ -134,6 +134,16 @@ class Knobs(Model):
         OneOf("engine", ["simulator", "inprocess"]),
         Knob("simulator or inprocess", scope="cell", matters=lambda s: has_engines(s.framework)),
     ] = "simulator"
+    transfer: Annotated[
+        str,
+        OneOf("transfer", ["full", "diff"]),
+        Knob(
+            "what NVFlare's sites send: full or diff",
+            True,
+            "cell",
+            lambda s: s.transfer != "full" and backend_named(s.framework)._has_transfers,
+        ),
+    ] = "full"
     timeout: Annotated[
         Positive, Field(le=1e7), Knob("seconds after which a cell is stopped and fails", scope="machine")
     ] = 7200.0

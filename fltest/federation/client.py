@@ -89,7 +89,7 @@ class Client:
         if self._is_filtered or (seen := cell.strategy.protect(reply.arrays, start, reply.weight, rng)) is None:
             return reply.arrays
         cell.add_seen(self._index, seen)
-        return seen
+        return conform({name: start[name] + update for name, update in seen.items()}, start)
 
 
 def train(

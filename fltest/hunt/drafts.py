@@ -24,7 +24,7 @@ SETTINGS = hypothesis.settings(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 SCENARIOS_PER_DRAFT = 3  # each with values of its own; drawing takes as long as a small round
-_NOISE = ("noise_multiplier", "count_stddev")
+NOISE_PARAMS = ("noise_multiplier", "count_stddev", "sensitivity")
 
 
 class Draft(NamedTuple):
@@ -46,7 +46,11 @@ def features_for(spec: RunSpec) -> list[str]:
     """Those that can make a difference to this cell."""
     assert spec.hunt is not None
     clips, held = spec.strategy.definition(spec.base_dir).clips, spec.hunt.held
-    applies = {"at_norm": clips, "noise": clips and _NOISE[0] not in held, "parameters": bool(_values_by_param(spec))}
+    applies = {
+        "at_norm": clips,
+        "noise": clips and set(held).isdisjoint(NOISE_PARAMS),
+        "parameters": bool(_values_by_param(spec)),
+    }
     # No law says what a strategy owes to a hostile input.
     return [name for name in FEATURES if applies.get(name, not (spec.hunt.by_laws and name in HOSTILE))]
 
@@ -57,7 +61,7 @@ def _values_by_param(spec: RunSpec) -> dict[str, list[Any]]:
     name, owns = spec.strategy.name, backend_named(spec.framework).owns
     found: dict[str, list[Any]] = {}
     for key in STRATEGIES[name].model_fields if name in STRATEGIES else ():
-        if key in (*spec.hunt.held, *_NOISE) or isinstance(spec.strategy.params[key], bool):
+        if key in (*spec.hunt.held, *NOISE_PARAMS) or isinstance(spec.strategy.params[key], bool):
             continue
         default = spec.strategy.params[key]
         tried = [default * 10, default / 100, 0, 0.5, 0.999, 1] if isinstance(default, float) else [0, 1, 2, 3]

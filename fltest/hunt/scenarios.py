@@ -9,7 +9,7 @@ from fltest._base.arrays import Weights
 from fltest._base.rounds import Layout
 from fltest.config.choices import StrategyChoice
 from fltest.config.spec import RunSpec
-from fltest.hunt.drafts import Draft
+from fltest.hunt.drafts import NOISE_PARAMS, Draft
 from fltest.tasks.synthetic import Scenario, Update, as_type
 
 CLIENTS_UNDER_LAWS = 7  # enough for the usual robust rules, whose least number is not known
@@ -27,7 +27,7 @@ def build_scenario(spec: RunSpec, draft: Draft, features: frozenset[str]) -> Sce
     """Each feature draws from a stream of its own, so that leaving one out changes nothing else."""
     params = spec.strategy.params | (draft.params if "parameters" in features else {})
     if "noise" in features:
-        params |= {key: 0.01 for key in ("noise_multiplier", "count_stddev") if key in params}
+        params |= {key: 0.01 for key in NOISE_PARAMS if key in params}
     strategy = StrategyChoice(name=spec.strategy.name, params=params)
     clients = fewest_clients(spec, strategy)
     if "fewest_clients" not in features:

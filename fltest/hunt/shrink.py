@@ -16,7 +16,7 @@ from fltest._base.arrays import Weights
 from fltest._base.rounds import Layout
 from fltest.config.choices import StrategyChoice
 from fltest.config.spec import RunSpec
-from fltest.hunt.drafts import SETTINGS
+from fltest.hunt.drafts import NOISE_PARAMS, SETTINGS
 from fltest.hunt.scenarios import fewest_clients
 from fltest.hunt.search import Example
 from fltest.hunt.trial import run_trial
@@ -127,7 +127,7 @@ def _clients(spec: RunSpec, scenario: Scenario) -> Step:
 
 def _elements(spec: RunSpec, scenario: Scenario) -> Step:
     """A few elements of each tensor: the non-finite ones, then those that move most. A gain makes up for the rest."""
-    is_noisy = bool(scenario.strategy.params.get("noise_multiplier"))
+    is_noisy = any(map(scenario.strategy.params.get, NOISE_PARAMS))
     ranked = {}
     for name, array in scenario.initial.items():
         moves = np.max([np.abs(update.arrays[name]).ravel() for update in _updates(scenario)], axis=0)

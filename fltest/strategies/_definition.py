@@ -42,6 +42,7 @@ class Strategy(Params):
     is_robust: ClassVar[bool] = False  # it must reject a non-finite value, where a mean may pass it on
     clips: ClassVar[bool] = False
     is_weighted: ClassVar[bool] = True
+    differs_from_fedavg: ClassVar[bool] = True
     when_idle: ClassVar[str] = ""  # what it means that the result is FedAvg's
     extra_names: ClassVar[tuple[str, ...]] = ()  # the numbers that a reply has beside its tensors
     has_client_state: ClassVar[bool] = False
@@ -75,7 +76,7 @@ class Strategy(Params):
         return {}
 
     def protect(self, sent: Weights, received: Weights, weight: float, rng: "np.random.Generator") -> Weights | None:
-        """What the server may see of a reply, for a privacy filter whose result the audit cannot foretell."""
+        """The update that the server may see, for a privacy filter whose result the audit cannot foretell."""
         return None
 
     @property

@@ -12,8 +12,9 @@ from fltest._base.arrays import Weights, flatten
 from fltest._base.model import NonNegative, Positive, Share
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import SIGMAS, Expectation, deviation_range, norm_tolerance
+from fltest.strategies._clipping import clipped_shares, readings, update_norms
 from fltest.strategies._definition import Mistake
-from fltest.strategies.fixed_clipping import FixedClipping, clipped_shares, readings, update_norms
+from fltest.strategies.fixed_clipping import FixedClipping
 
 
 class _Followed(NamedTuple):
@@ -51,11 +52,11 @@ class AdaptiveClipping(FixedClipping):
             raise ValueError("count_stddev needs a noise_multiplier above 0")
         return self
 
-    def noise_deviation(self, clip_norm: float, num_clients: int) -> float:
+    def noise_deviation(self, clip_norm: float, round: Round) -> float:
         if not self.noise_multiplier:
             return 0.0
         # Part of the privacy budget goes to the noisy count (Andrew et al., theorem 1).
-        return (self.noise_multiplier**-2 - (2 * self.count_stddev) ** -2) ** -0.5 * clip_norm / num_clients
+        return (self.noise_multiplier**-2 - (2 * self.count_stddev) ** -2) ** -0.5 * clip_norm / len(round.replies)
 
     def _next_norm(self, clip_norm: float, not_clipped: float, num_clients: int) -> float:
         return clip_norm * math.exp(-self.eta * (not_clipped / num_clients - self.target_quantile))
@@ -126,7 +127,7 @@ class AdaptiveClipping(FixedClipping):
         def cost(clip_norm: float) -> float:
             shares = clipped_shares(round, norms, clip_norm) * units
             squares = whole - 2 * shares @ along + shares @ gram @ shares
-            sigma = self.noise_deviation(clip_norm, len(norms))
+            sigma = self.noise_deviation(clip_norm, round)
             return float(squares / (2 * sigma**2) + step.size * np.log(sigma) if sigma else squares)
 
         ends = low, high

@@ -93,6 +93,23 @@ def test_scaffold_beats_fedavg_on_pathological_shards(cell):
     assert sum(corrected[round]["accuracy"] - plain[round]["accuracy"] for round in range(21, 31)) / 10 > 0.05
 
 
+@pytest.mark.parametrize("framework", ["flwr", "flwr_legacy"])
+def test_secure_aggregation_with_dropouts_gives_the_mean_of_the_rest(cell, framework):
+    keys = {**SAMPLED, "failure_rate": 0.3, "strategy": "secure_aggregation", "metrics": ["federated"]}
+    record = cell(framework, **keys)
+    assert_passes(record)
+    assert not [text for text in record.audit.warnings if "masked" in text]
+    assert record.final["loss"] == pytest.approx(cell(**keys).final["loss"], abs=1e-3)
+
+
+def test_diff_transfer_agrees_with_full_and_is_refused_for_a_supplied_strategy(cell):
+    record, full = cell("nvflare", transfer="diff"), cell("nvflare")
+    assert_passes(record)
+    assert sums(full) != sums(record) == pytest.approx(sums(full), abs=1e-3)
+    with pytest.raises(ConfigError, match="median is supplied"):
+        specs_of(transfer="diff", strategy="median", runs=["nvflare"])
+
+
 def test_a_pattern_that_matches_no_tensor_is_named(cell):
     assert (
         "'fc1.wieght' matches no tensor of the model; did you mean 'fc1.weight'?"

@@ -81,7 +81,8 @@ WRONG = {
         n: np.nan_to_num(a, posinf=0, neginf=0) for n, a in by_formula(strategy, round).items()
     },
 }
-SPOILT_BY_ONE_VALUE = {"qfedavg"}  # a norm over the whole update enters each element
+SPOILT_BY_ONE_VALUE = {"qfedavg", "percentile_privacy", "secure_aggregation"}  # it has no norm, rank or level
+BY_FORMULA = [name for name in STRATEGIES if name != "svt_privacy"]  # which is judged by what it released
 PLACES = [(0,), (3,), (0, 1), (1, 2, 4, 5), tuple(range(7)), (None, *range(7))]
 ROUNDS = st.builds(
     lambda dtype, odd, **rest: a_round(dtype, odd=odd * LARGEST[dtype] if odd and abs(odd) <= 1 else odd, **rest),
@@ -104,7 +105,7 @@ def differs(result, right, dtype):
     )
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", BY_FORMULA)
 @settings(max_examples=80)
 @given(round=ROUNDS, wrong=st.sampled_from(list(WRONG)))
 def test_a_wrong_aggregate_is_never_a_pass_and_the_right_one_never_fails(name, round, wrong):
@@ -117,7 +118,7 @@ def test_a_wrong_aggregate_is_never_a_pass_and_the_right_one_never_fails(name, r
 
 
 @pytest.mark.parametrize("dtype", LARGEST)
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", BY_FORMULA)
 @pytest.mark.parametrize(("odd", "senders"), [(None, ()), (np.nan, (0,)), (np.inf, (0,)), (-np.inf, PLACES[-1])])
 def test_a_mask_or_one_faulty_client_leaves_the_round_judged(name, dtype, odd, senders):
     strategy, round = STRATEGIES[name](), a_round(dtype, odd=odd, senders=senders)

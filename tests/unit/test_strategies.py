@@ -108,9 +108,45 @@ def test_clipping():
     assert steps("adaptive_clipping", [9, 9, 0.1, 9], eta=2) == pytest.approx([1, math.e, 0.1, math.e])
     noise = once("fixed_clipping", [np.zeros(40_000)] * 2, x=np.zeros(40_000), clip_norm=3, noise_multiplier=2)
     assert noise.std() == pytest.approx(3, rel=0.02)
-    assert STRATEGIES["adaptive_clipping"](noise_multiplier=3, count_stddev=2.5).noise_deviation(1, 1) == pytest.approx(
-        3.75
+    assert STRATEGIES["adaptive_clipping"](noise_multiplier=3, count_stddev=2.5).noise_deviation(
+        1, round_of(0, [0])
+    ) == pytest.approx(3.75)
+
+
+def test_local_noise_is_the_gaussian_mechanisms_and_averages_out():
+    params = {"sensitivity": 3, "epsilon": 2, "delta": 1.25 / math.e**2}  # 3·√4/2 on each client
+    assert once("local_dp", [np.zeros(40_000)] * 2, [3, 4], x=np.zeros(40_000), **params).std() == pytest.approx(
+        3 * 5 / 7, rel=0.02
     )
+
+
+def test_filters():
+    # Sizes 1, 2, 3 and 40 have the median 2.5, and two examples allow 2·γ.
+    assert once("percentile_privacy", [[1, -2, 3, -40]], [2], x=[0] * 4, percentile=50, gamma=5).tolist() == [
+        0,
+        0,
+        3,
+        -10,
+    ]
+    assert once("quantization", [2049, 1e9]) == (2048 + 65504) / 2
+    svt, zeros = STRATEGIES["svt_privacy"](gamma=0.5, noise_var=100), {"w": np.zeros(50_000, np.float32)}
+    released = svt.protect({"w": zeros["w"] + 9}, zeros, 4, RNG)["w"]
+    assert np.count_nonzero(released) == 5000
+    assert np.abs(released[released != 0] - 2).mean() == pytest.approx(2 * 0.5 * 4 / 100, rel=0.05)
+
+
+def test_secure_aggregation_cuts_scaled_models_to_its_range_and_needs_its_threshold():
+    assert once("secure_aggregation", [1, 5], [3, 1]) == pytest.approx(2)
+    assert once("secure_aggregation", [1, 50], [500, 500]) == 0.5 + 8
+    whole, sparse = STRATEGIES["secure_aggregation"](), STRATEGIES["secure_aggregation"](num_shares=5, threshold=0.6)
+    assert [(whole.must_skip(count, 10), whole.may_skip(count, 10)) for count in (4, 5)] == [
+        (True, True),
+        (False, False),
+    ]
+    assert [(sparse.must_skip(count, 10), sparse.may_skip(count, 10)) for count in (7, 8)] == [
+        (False, True),
+        (False, False),
+    ]
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -128,8 +164,9 @@ def test_client_order_does_not_matter_and_inputs_stay(name, seed, size):
 
 
 NOISY = {"noise_multiplier": 0.5, "clip_norm": 0.3}
+# Quantisation and a cutoff magnify a rounding of their input, and SVT is judged by what it released.
 AUDITED = [
-    *((name, {}) for name in STRATEGIES),
+    *((name, {}) for name in STRATEGIES if name not in ("quantization", "percentile_privacy", "svt_privacy")),
     ("fedyogi", {"tau": 1e-9, "initial_v": 1e-6}),
     ("adaptive_clipping", {"clip_norm": 0.1}),
     ("fixed_clipping", NOISY),

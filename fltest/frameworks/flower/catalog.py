@@ -17,9 +17,11 @@ from fltest.strategies.fedprox import FedProx
 from fltest.strategies.fedyogi import FedYogi
 from fltest.strategies.fixed_clipping import FixedClipping
 from fltest.strategies.krum import Krum
+from fltest.strategies.local_dp import LocalDp
 from fltest.strategies.median import Median
 from fltest.strategies.multi_krum import MultiKrum
 from fltest.strategies.qfedavg import QFedAvg
+from fltest.strategies.secure_aggregation import SecureAggregation
 from fltest.strategies.trimmed_mean import TrimmedMean
 
 # By exact type: a definition that extends one of these is another algorithm.
@@ -38,6 +40,8 @@ _CLASSES: dict[type[Strategy], str] = {
     Bulyan: "Bulyan",
     FixedClipping: "FedAvg",  # inside a wrapper
     AdaptiveClipping: "FedAvg",
+    LocalDp: "FedAvg",  # with a mod on the clients
+    SecureAggregation: "FedAvg",
 }
 
 
@@ -110,8 +114,9 @@ def build_strategy(strategies: Any, spec: RunSpec, options: dict[str, Any], *, l
     if not isinstance(definition, FixedClipping):
         return strategy
     privacy = {"noise_multiplier": definition.noise_multiplier, **by_count(definition, per_round(spec), legacy=legacy)}
+    wrapper = f"DifferentialPrivacy{'Client' if definition.client_side else 'Server'}Side"
     if isinstance(definition, AdaptiveClipping):
-        return strategies.DifferentialPrivacyServerSideAdaptiveClipping(
+        return getattr(strategies, f"{wrapper}AdaptiveClipping")(
             strategy,
             initial_clipping_norm=definition.clip_norm,
             target_clipped_quantile=definition.target_quantile,
@@ -119,6 +124,31 @@ def build_strategy(strategies: Any, spec: RunSpec, options: dict[str, Any], *, l
             clipped_count_stddev=definition.count_stddev,
             **privacy,
         )
-    return strategies.DifferentialPrivacyServerSideFixedClipping(
-        strategy, clipping_norm=definition.clip_norm, **privacy
-    )
+    return getattr(strategies, f"{wrapper}FixedClipping")(strategy, clipping_norm=definition.clip_norm, **privacy)
+
+
+def mod_for(strategy: Strategy) -> tuple[str, dict[str, Any] | None] | None:
+    """The name of the mod that its clients need, and its arguments if it is a class."""
+    match strategy:
+        case AdaptiveClipping(client_side=True):
+            return "adaptiveclipping_mod", None
+        case FixedClipping(client_side=True):
+            return "fixedclipping_mod", None
+        case LocalDp():
+            return "LocalDpMod", {"clipping_norm": strategy.clip_norm, **strategy.model_dump(exclude={"clip_norm"})}
+        case SecureAggregation():
+            return "secaggplus_mod", None
+    return None
+
+
+def secure_arguments(spec: RunSpec) -> dict[str, Any] | None:
+    """Those of SecAggPlusWorkflow, which only the legacy API has, if the spec asks for it."""
+    strategy = spec.strategy.definition()
+    if not isinstance(strategy, SecureAggregation):
+        return None
+    shares = strategy.shares(per_round(spec))
+    return {
+        "num_shares": shares if shares < per_round(spec) else 1.0,
+        "reconstruction_threshold": strategy.threshold,
+        **strategy.model_dump(include={"max_weight", "clipping_range", "quantization_range"}),
+    }

@@ -17,8 +17,9 @@ from fltest._base.rounds import EXTRA_PREFIX, split_extras
 from fltest.config.knobs import samples
 from fltest.config.spec import RunSpec, aggregation_source, per_round
 from fltest.federation.facade import Federation, open_federation
-from fltest.frameworks.flower.catalog import build_strategy, fit_to_replies
+from fltest.frameworks.flower.catalog import build_strategy, fit_to_replies, secure_arguments
 from fltest.frameworks.flower.launch import launch
+from fltest.frameworks.flower.mods import mods_of
 from fltest.frameworks.flower.nodes import client_on, in_order, index_of, redrawn, share_per_round
 
 
@@ -33,7 +34,24 @@ def run(federation: Federation) -> None:
         with federation._cell.recording_errors():
             return ServerAppComponents(strategy=_strategy(federation), config=ServerConfig(num_rounds=spec.num_rounds))
 
-    launch(federation, ServerApp(server_fn=server_fn), ClientApp(client_fn=client_fn))
+    server = _secure_server(federation) if secure_arguments(spec) else ServerApp(server_fn=server_fn)
+    launch(federation, server, ClientApp(client_fn=client_fn, mods=mods_of(scratch, legacy=True)))
+
+
+def _secure_server(federation: Federation) -> ServerApp:
+    from flwr.server import LegacyContext
+    from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+
+    spec, app = federation.spec, ServerApp()
+    federation._cell.serialises = True  # the mod takes apart a message that all clients share
+
+    @app.main()
+    def main(grid: Any, context: Context) -> None:
+        with federation._cell.recording_errors():
+            legacy = LegacyContext(context, ServerConfig(num_rounds=spec.num_rounds), _strategy(federation))
+            DefaultWorkflow(SecAggPlusWorkflow(**secure_arguments(spec) or {}))(grid, legacy)
+
+    return app
 
 
 def _named(federation: Federation, arrays: NDArrays) -> Weights:

@@ -12,8 +12,9 @@ from fltest._base.rounds import EXTRA_PREFIX, split_extras
 from fltest.config.knobs import samples
 from fltest.config.spec import RunSpec, aggregation_source, per_round
 from fltest.federation.facade import Federation, open_federation
-from fltest.frameworks.flower.catalog import build_strategy, fit_to_replies
+from fltest.frameworks.flower.catalog import build_strategy, fit_to_replies, secure_arguments
 from fltest.frameworks.flower.launch import launch
+from fltest.frameworks.flower.mods import mods_of
 from fltest.frameworks.flower.nodes import client_on, in_order, index_of, redrawn, share_per_round
 
 try:
@@ -27,6 +28,10 @@ except ImportError as error:
 
 def run(federation: Federation) -> None:
     """Train the cell on Flower's Message API."""
+    if secure_arguments(federation.spec):
+        from fltest.frameworks.flower import legacy
+
+        return legacy.run(federation)
     launch(federation, _server_app(federation), _client_app(str(federation.scratch)))
 
 
@@ -47,7 +52,7 @@ def _client_app(scratch: str) -> ClientApp:
         content = {**records, "metrics": MetricRecord(metrics), "sender": ConfigRecord({"client": index_of(context)})}
         return Message(RecordDict(content), reply_to=message)
 
-    @app.train()
+    @app.train(mods=mods_of(scratch, legacy=False))
     def train(message: Message, context: Context) -> Message:
         config: Any = message.content.config_records["config"]
         settings = {key: config[key] for key in open_federation(scratch).settings()}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fltest.config.spec import RunSpec, aggregation_source, per_round
+from fltest.config.spec import RunSpec, per_round
 from fltest.federation.client import Client
 from fltest.federation.context import Context
 from fltest.federation.facade import open_federation
@@ -23,14 +23,13 @@ def index_of(context: Any) -> int:
 def client_on(scratch: str, context: Any) -> Iterator[Client]:
     """That client. What it keeps lies in the context's state, which Flower must bring back to it."""
     cell, node = open_federation(scratch)._cell, str(context.node_id)
-    is_filtered = aggregation_source(cell.spec) == "built-in"
     if not (cell.shared.local or cell.strategy.has_client_state):
-        yield Client(cell, index_of(context), node, None, is_filtered)
+        yield Client(cell, index_of(context), node)
         return
     from flwr.app import Array, ArrayRecord  # old releases, which run all else, lack them
 
     memory = {name: array.numpy() for name, array in context.state.get(STATE_KEY, {}).items()}
-    yield Client(cell, index_of(context), node, memory, is_filtered)
+    yield Client(cell, index_of(context), node, memory)
     context.state[STATE_KEY] = ArrayRecord({name: Array(np.asarray(array)) for name, array in memory.items()})
 
 

@@ -1,5 +1,6 @@
 """Which of NVFlare's workflows runs each strategy. Imports no NVFlare."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from fltest.config.spec import RunSpec, abilities_needed
@@ -9,7 +10,15 @@ from fltest.strategies.fedadam import FedAdam
 from fltest.strategies.fedavg import FedAvg
 from fltest.strategies.fedavgm import FedAvgM
 from fltest.strategies.fedprox import FedProx
+from fltest.strategies.percentile_privacy import PercentilePrivacy
+from fltest.strategies.quantization import Quantization
 from fltest.strategies.scaffold import Scaffold
+from fltest.strategies.svt_privacy import SvtPrivacy
+
+Component = tuple[str, dict[str, Any]]  # a class's path, and its arguments
+
+_QUANTIZATION = "nvflare.app_opt.pt.quantization"
+_FILTERED = (PercentilePrivacy, SvtPrivacy, Quantization)
 
 
 def _torch_optimizer(strategy: Strategy) -> tuple[str, dict[str, Any]] | None:
@@ -29,7 +38,11 @@ def _is_scaffold(strategy: Strategy) -> bool:
 
 def has_workflow(strategy: Strategy) -> bool:
     """Whether one of NVFlare's workflows is this strategy, with these parameters."""
-    return type(strategy) in (FedAvg, FedProx) or _is_scaffold(strategy) or _torch_optimizer(strategy) is not None
+    return (
+        type(strategy) in (FedAvg, FedProx, *_FILTERED)
+        or _is_scaffold(strategy)
+        or _torch_optimizer(strategy) is not None
+    )
 
 
 def uses_scaffold(spec: RunSpec) -> bool:
@@ -50,4 +63,23 @@ def uses_recipe(spec: RunSpec) -> bool:
 
 def sends_differences(spec: RunSpec) -> bool:
     """Whether the sites send their updates, and not their models."""
-    return server_optimizer(spec) is not None
+    is_filtered = isinstance(spec.strategy.definition(), PercentilePrivacy | SvtPrivacy)
+    return spec.transfer == "diff" or is_filtered or server_optimizer(spec) is not None
+
+
+def filters_for(strategy: Strategy) -> tuple[list[Component], list[Component]]:
+    """NVFlare's filters of a training result: those on the site, and those on the server."""
+    match strategy:
+        case PercentilePrivacy():
+            return [("nvflare.app_common.filters.percentile_privacy.PercentilePrivacy", strategy.model_dump())], []
+        case SvtPrivacy():
+            return [("nvflare.app_common.filters.svt_privacy.SVTPrivacy", strategy.model_dump())], []
+        case Quantization():
+            quantizer = (f"{_QUANTIZATION}.quantizer.ModelQuantizer", {"quantization_type": "float16"})
+            return [quantizer], [(f"{_QUANTIZATION}.dequantizer.ModelDequantizer", {})]
+    return [], []
+
+
+def missing_package(strategy: Strategy) -> str | None:
+    """One that NVFlare imports for this strategy alone, if it is not installed."""
+    return "bitsandbytes" if isinstance(strategy, Quantization) and not find_spec("bitsandbytes") else None

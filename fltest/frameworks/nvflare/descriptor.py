@@ -4,14 +4,19 @@ import math
 
 from fltest.config.descriptor import ABILITIES, Backend, Engine
 from fltest.config.spec import RunSpec
-from fltest.frameworks.nvflare.catalog import has_workflow, server_optimizer
+from fltest.frameworks.nvflare.catalog import filters_for, has_workflow, missing_package, server_optimizer
 
 CLIENT_MB = 700  # the simulator starts an interpreter with torch for each
 
 
 def _preload(spec: RunSpec) -> list[str]:
-    # FedOpt's torch.optim classes import torch._dynamo.
-    return [f"fltest.frameworks.nvflare.{spec.engine}", *(["torch._dynamo"] if server_optimizer(spec) else [])]
+    strategy = spec.strategy.definition()
+    filters = [] if missing_package(strategy) else [path for some in filters_for(strategy) for path, _ in some]
+    return [
+        f"fltest.frameworks.nvflare.{spec.engine}",
+        *(["torch._dynamo"] if server_optimizer(spec) else []),  # FedOpt's torch.optim classes import it
+        *(path.rpartition(".")[0] for path in filters),
+    ]
 
 
 NVFLARE = Backend(
@@ -34,4 +39,6 @@ NVFLARE = Backend(
     owns=lambda strategy: has_workflow(strategy.definition()),
     takes_implementation=True,
     _abilities=ABILITIES,
+    _missing_package=lambda strategy: missing_package(strategy.definition()),
+    _has_transfers=True,
 )

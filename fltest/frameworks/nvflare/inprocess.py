@@ -9,7 +9,7 @@ from fltest._base.errors import FLTestError
 from fltest.federation.facade import Federation
 from fltest.frameworks.nvflare.catalog import sends_differences, server_optimizer, uses_recipe
 from fltest.frameworks.nvflare.controllers import build_controller
-from fltest.frameworks.nvflare.filters import site_filters
+from fltest.frameworks.nvflare.filters import result_filters
 from fltest.frameworks.nvflare.private import client_api_parts
 from fltest.frameworks.nvflare.server import JobModel, RoundListener, fedopt_aggregator
 from fltest.frameworks.nvflare.site import serve_task, site_name
@@ -123,7 +123,7 @@ class _Transport(WFCommSpec):
             ConfigKey.EVAL_TASK_NAME: AppConstants.TASK_VALIDATION,
         }
         self._memories: dict[str, Weights] = {}
-        self._filters = site_filters(str(federation.scratch))
+        self._filters = result_filters(str(federation.scratch))
         self._network = random.Random()  # apart from the generator that NVFlare's sampler draws from
         self._api = PARTS.api({ConfigKey.TASK_EXCHANGE: self._exchange})
         self._api.init()
@@ -157,8 +157,11 @@ class _Transport(WFCommSpec):
         serve_task(self._api, self._federation, self._memories)
         result = self._results.pop()
         result.set_cookie_jar(delivered.get_cookie_jar())
-        for one in self._filters if task.name == AppConstants.TASK_TRAIN else ():
+        on_site, on_server = self._filters if task.name == AppConstants.TASK_TRAIN else ([], [])
+        for one in on_site:
             result = one.process(result, fl_ctx)
         result = fobs.loads(fobs.dumps(result))
+        for one in on_server:
+            result = one.process(result, fl_ctx)
         result.set_peer_props({ReservedKey.IDENTITY_NAME: site})
         return result

@@ -17,7 +17,7 @@ from fltest._base.errors import FLTestError
 from fltest.federation.facade import Federation
 from fltest.frameworks.nvflare.catalog import sends_differences, server_optimizer, uses_recipe
 from fltest.frameworks.nvflare.controllers import build_controller
-from fltest.frameworks.nvflare.filters import site_filters
+from fltest.frameworks.nvflare.filters import result_filters
 from fltest.frameworks.nvflare.private import job_of, simulator_runner
 from fltest.frameworks.nvflare.server import (
     POLL_SECONDS,
@@ -86,6 +86,7 @@ def build_job(federation: Federation) -> Any:
     job.to_server(build_controller(scratch))
     transfer = TransferType.DIFF if sends_differences(spec) else TransferType.FULL
     job.to_clients(ScriptRunner(script=str(script), script_args=scratch, params_transfer_type=transfer))
-    for one in site_filters(scratch):
-        job.to_clients(one, filter_type=FilterType.TASK_RESULT, tasks=[AppConstants.TASK_TRAIN])
+    for add, filters in zip((job.to_clients, job.to_server), result_filters(scratch), strict=True):
+        for one in filters:
+            add(one, filter_type=FilterType.TASK_RESULT, tasks=[AppConstants.TASK_TRAIN])
     return job

@@ -11,12 +11,11 @@ from nvflare.app_common.app_constant import AlgorithmConstants
 from fltest._base.arrays import Weights
 from fltest._base.errors import PlannedFailureError
 from fltest._base.rounds import split_extras
-from fltest.config.spec import aggregation_source
 from fltest.federation.client import Client
 from fltest.federation.facade import Federation
 from fltest.strategies.scaffold import CONTROL, controls_of
 
-SETTINGS_KEY, EXTRAS_KEY, FAILED_KEY = "fltest_settings", "fltest_extras", "fltest_failed"
+SETTINGS_KEY, EXTRAS_KEY, FAILED_KEY, CLIENT_KEY = "fltest_settings", "fltest_extras", "fltest_failed", "fltest_client"
 
 
 def site_name(index: int) -> str:
@@ -38,7 +37,7 @@ def serve_task(api: Any, federation: Federation, memories: dict[str, Weights]) -
     """Receive one task, and send its result. A site keeps its state in its script's memory, as is usual."""
     task, cell = api.receive(), federation._cell
     index, node = site_index(task.meta[FLMetaKey.SITE_NAME]), api.get_site_name()
-    client = Client(cell, index, node, memories.setdefault(node, {}), aggregation_source(cell.spec) == "built-in")
+    client = Client(cell, index, node, memories.setdefault(node, {}), _is_filtered=True)
     received, round = {name: tensor.numpy() for name, tensor in task.params.items()}, task.current_round + 1
     if controls := task.meta.get(AlgorithmConstants.SCAFFOLD_CTRL_GLOBAL):
         received |= control_tensors(federation, controls)
@@ -48,7 +47,7 @@ def serve_task(api: Any, federation: Federation, memories: dict[str, Weights]) -
         return
     settings = {**task.meta[SETTINGS_KEY], "proximal_mu": task.meta.get(AlgorithmConstants.FEDPROX_MU, 0.0)}
     try:
-        api.send(_result(*client.fit(received, round, settings), has_controls=bool(controls)))
+        api.send(_result(index, *client.fit(received, round, settings), has_controls=bool(controls)))
     except (PlannedFailureError, RuntimeError):  # NVFlare cannot take the difference of a tensor of the wrong shape
         if not cell.failure_of(index, cell.open_round()):
             raise
@@ -56,10 +55,10 @@ def serve_task(api: Any, federation: Federation, memories: dict[str, Weights]) -
         api.send(FLModel(metrics={FAILED_KEY: 1}, meta={FAILED_KEY: True}))
 
 
-def _result(sent: Weights, count: int, *, has_controls: bool) -> FLModel:
+def _result(index: int, sent: Weights, count: int, *, has_controls: bool) -> FLModel:
     weights, extras = split_extras(sent)
     # NVFlare weights by this key whatever it counts, and silently by 1 without it.
-    meta: dict[str, Any] = {FLMetaKey.NUM_STEPS_CURRENT_ROUND: count}
+    meta: dict[str, Any] = {FLMetaKey.NUM_STEPS_CURRENT_ROUND: count, CLIENT_KEY: index}
     meta |= {EXTRAS_KEY: {name: float(value) for name, value in extras.items()}} if extras else {}
     if has_controls:  # the definition's mean is a plain one
         meta = {FLMetaKey.NUM_STEPS_CURRENT_ROUND: 1, AlgorithmConstants.SCAFFOLD_CTRL_DIFF: controls_of(weights)}
