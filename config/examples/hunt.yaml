@@ -1,4 +1,4 @@
-# Every strategy on every backend. It fails: docs/findings.md says where, and why.
+# The classic strategies on every backend. It fails: docs/findings.md says where, and why.
 name: hunt
 dataset: fashion_mnist_mini
 dataset_partitions: 60

@@ -27,7 +27,7 @@ from fltest.pipeline.request import Request
 from fltest.strategies import STRATEGIES
 
 # By default, enough to try each feature about three times. A rule with state needs longer federations.
-ROUNDS, ROUNDS_WITH_STATE = 120, 240
+ROUNDS, ROUNDS_WITH_STATE = 150, 270
 # What the source of an implementation says, in this order, of the backend that it is written for.
 _SIGNS = {"nvflare": r"\bnvflare\b", "flwr": r"\bserverapp\b", "flwr_legacy": r"\bflwr\b"}
 
@@ -121,9 +121,7 @@ def _strategies(
             switched = [
                 StrategyChoice(name=name, params={key: True}) for key, on in plain.params.items() if on is False
             ]
-            owned = [
-                choice for choice in (plain, *switched) if backend.owns(choice) and not backend._missing_package(choice)
-            ]
+            owned = [choice for choice in (plain, *switched) if backend.owns(choice) and backend._is_hunted(choice)]
             yield from ((choice, ()) for choice in (owned if backend.framework else [plain]))
 
 

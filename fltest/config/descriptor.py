@@ -34,7 +34,7 @@ class Backend:
     owns: "Callable[[StrategyChoice], bool]"  # whether the framework's own code aggregates
     takes_implementation: bool
     _abilities: Collection[str] = ()
-    _missing_package: "Callable[[StrategyChoice], str | None]" = lambda strategy: None
+    _is_hunted: "Callable[[StrategyChoice], bool]" = lambda strategy: True  # by default, if it is its own
     _has_transfers: bool = False  # the `transfer` knob chooses something
 
     def __post_init__(self) -> None:

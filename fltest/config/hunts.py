@@ -29,6 +29,12 @@ ORDINARY = {
     "many_clients": "a dozen more clients",
     "parameters": "other parameters than the defaults",
     "noise": "noise for privacy",
+    "sampling": "only some clients in each round",
+    "failure": "a client that fails",
+    "all_fail": "a round in which every client fails",
+    "evaluation": "evaluation on the clients",
+    "local": "a tensor that stays on the clients",
+    "diff": "DIFF transfer",
 }
 HOSTILE = {
     "outlier": "a far outlier",
@@ -36,6 +42,14 @@ HOSTILE = {
     "inf": "an infinity in a reply",
     "huge_weight": "a huge example count",
     "no_weight": "no client with any example",
+    "missing_tensor": "a reply that lacks a tensor",
+    "wrong_shape": "a reply with a tensor of another shape",
+}
+# The features that not every backend can run, and what each asks of one.
+ABILITY_FOR = {
+    "sampling": "clients_per_round",
+    "evaluation": "federated",
+    **dict.fromkeys(["failure", "all_fail", "missing_tensor", "wrong_shape"], "failure_rate"),
 }
 FEATURES = ORDINARY | HOSTILE
 BY_LAWS = "the laws"  # in place of a strategy's name

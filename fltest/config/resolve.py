@@ -13,7 +13,7 @@ from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import describe_dataset
 from fltest.config.knobs import KNOBS, MODELS, samples
 from fltest.config.schema import Config, Run
-from fltest.config.spec import RunSpec, abilities_needed, aggregation_source, per_round
+from fltest.config.spec import RunSpec, abilities_needed, per_round, why_no_diff
 from fltest.defenses import SERVER_DEFENSES
 
 # The fuzzable knobs that `clashes` reads; whether a combination can run depends on these alone.
@@ -135,8 +135,8 @@ def clashes(spec: RunSpec) -> Iterator[str]:
     if spec.implementation and not backend_named(spec.framework).takes_implementation:
         *others, last = (name for name, backend in backends().items() if backend.takes_implementation)
         yield f"implementation: it needs framework {', '.join(others)} or {last}, not {spec.framework}"
-    if KNOBS["transfer"].matters(spec) and aggregation_source(spec) == "supplied":
-        yield f"transfer: diff needs one of {spec.framework}'s own strategies, and {spec.strategy.name} is supplied"
+    if KNOBS["transfer"].matters(spec) and (why := why_no_diff(spec)):
+        yield f"transfer: diff cannot run: {why}"
     facts = RunFacts(
         num_clients=spec.num_clients,
         clients_per_round=per_round(spec),

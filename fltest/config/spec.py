@@ -114,3 +114,10 @@ def abilities_needed(spec: RunSpec) -> list[str]:
         "federated": "federated" in spec.metrics,
     }
     return [name for name in asked if asked[name]]
+
+
+def why_no_diff(spec: RunSpec) -> str | None:
+    """Why a backend that has DIFF transfer cannot use it for this strategy, if it cannot."""
+    if aggregation_source(spec) == "supplied":
+        return f"it needs one of {spec.framework}'s own strategies, and {spec.strategy.name} is supplied"
+    return "quantization is defined on models, and not on updates" if spec.strategy.name == "quantization" else None

@@ -41,7 +41,7 @@ class MemoryContext(Context):
         self.rounds: list[Round] = []
         self.warnings: list[str] = []
         self.error: str | None = None
-        self._scenario, self._task = scenario, SyntheticTask(scenario)
+        self.scenario, self._task = scenario, SyntheticTask(scenario)
         self._calls: list[tuple[Delivery, Reply]] = []
         self._evaluations: list[Evaluation] = []
         self._noted = RoundEntry()
@@ -52,14 +52,13 @@ class MemoryContext(Context):
         return self._task
 
     def schedule(self) -> list[int]:
-        arrivals = [update.client for update in self._scenario.rounds[len(self.rounds) % self.spec.num_rounds]]
-        return list(dict.fromkeys([*arrivals, *range(self.spec.num_clients)]))
+        return list(dict.fromkeys([*self.scenario.arrivals(self.open_round()), *range(self.spec.num_clients)]))
 
     def reply_order(self) -> list[int]:
         return np.argsort(self.schedule()).tolist()
 
     def failure_of(self, client: int, round: int) -> str | None:
-        return self._scenario.update(client, round).failure
+        return self.scenario.update(client, round).failure
 
     def noted(self) -> RoundEntry:
         return self._noted

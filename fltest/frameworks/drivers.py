@@ -1,9 +1,11 @@
 """A reproducer's half that knows the framework. A backend has one if `reproducer.py` beside its adapter writes it.
 
 That module's `driver(spec, scenario)` returns source that defines `aggregate(model, rounds)`, which gives the last
-global model. A model maps names to NumPy arrays, and a round maps each client to its example count and its model.
+global model. A model maps names to NumPy arrays, and a round maps each client to its example count and its model, or
+to None if it fails.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fltest._base import usercode
@@ -28,6 +30,16 @@ class Code(str):
 def call(function: str, /, *arguments: Any, **keywords: Any) -> Code:
     """The source of a call."""
     return Code(f"{function}({', '.join([*map(repr, arguments), *(f'{k}={v!r}' for k, v in keywords.items())])})")
+
+
+def tailored(driver: Driver, **wanted: bool) -> Driver:
+    """A line that ends in `#? name` stays only if that is wanted, which keeps a script short."""
+
+    def kept(lines: Iterable[str]) -> list[str]:
+        parts = (line.partition("  #? ") for line in lines)
+        return [code for code, _, name in parts if not name or wanted[name]]
+
+    return Driver(kept(driver.imports), "\n".join(kept(driver.function.split("\n"))))
 
 
 def implementation_call(spec: RunSpec, offered: dict[str, Any]) -> tuple[list[str], Code]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fltest._base.arrays import Weights
+from fltest._base.arrays import Weights, layout_problem
 from fltest._base.errors import FLTestError
 from fltest._base.rounds import Round
 from fltest.audit.comparison import NOISE_GAPS
@@ -45,6 +45,12 @@ MEAN = {mean}
 expected, found = {sigma:.6g}, float(np.sqrt(np.mean((aggregate(MODEL, ROUNDS)[{name!r}] - MEAN) ** 2)))
 is_right = {low:.3f} * expected < found < {high:.3f} * expected  # six standard errors
 """
+_UNFILTERED = """\
+name = next(name for name in MODEL if MODEL[name].ndim == 0 and MODEL[name].dtype.kind == "f")
+counts, values = zip(*((count, sent[name]) for count, sent in filter(None, ROUNDS[-1].values())))
+plain, found = np.average(values, weights=counts), aggregate(MODEL, ROUNDS)[name]
+expected, is_right = f"{name} filtered, and not the plain mean {plain:.6g}", not np.isclose(found, plain, 1e-3, 0)
+"""
 _SAME = "is_right = all(np.allclose(found[name], expected[name], 1e-3, 0, equal_nan=True) for name in expected)\n"
 _LAWS = {
     "order_dependent": """\
@@ -74,6 +80,8 @@ def check_for(example: Example) -> str:
     trial, finding = example.trial, example.symptom.finding
     if finding is None:
         return _CRASH
+    if finding.stage == "privacy" and finding.cause == "scalar_not_clipped":
+        return _UNFILTERED
     if finding.stage not in ("aggregation", "health"):
         raise FLTestError(f"it lies in {finding.stage}, which needs a whole federation")
     if trial.audit.laws:
@@ -81,7 +89,7 @@ def check_for(example: Example) -> str:
             raise FLTestError("without a formula there is no number to expect; name one with --strategy")
         return _LAWS[finding.cause]
     *earlier, last = trial.context.rounds[: finding.round]
-    if finding.cause == "wrong_layout":
+    if layout_problem(last.result, last.model):
         same = "{name: np.shape(array) for name, array in model.items()}"
         return (
             f"expected, found = ({same} for model in (MODEL, aggregate(MODEL, ROUNDS)))\nis_right = found == expected\n"

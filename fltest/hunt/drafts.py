@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from fltest._base.seeds import derive_seed
 from fltest.config.backends import backend_named
 from fltest.config.choices import StrategyChoice
-from fltest.config.hunts import FEATURES, HOSTILE
-from fltest.config.spec import RunSpec
+from fltest.config.hunts import ABILITY_FOR, FEATURES, HOSTILE
+from fltest.config.spec import RunSpec, why_no_diff
 from fltest.strategies import STRATEGIES
 
 SETTINGS = hypothesis.settings(
@@ -51,8 +51,12 @@ def features_for(spec: RunSpec) -> list[str]:
         "noise": clips and set(held).isdisjoint(NOISE_PARAMS),
         "parameters": bool(_values_by_param(spec)),
     }
-    # No law says what a strategy owes to a hostile input.
-    return [name for name in FEATURES if applies.get(name, not (spec.hunt.by_laws and name in HOSTILE))]
+    backend = backend_named(spec.framework)
+    applies |= {name: ability in backend._abilities for name, ability in ABILITY_FOR.items()}
+    applies["diff"] = backend._has_transfers and not why_no_diff(spec) and not spec.implementation
+    # No law says what a strategy owes to a hostile input, and none is about more than one aggregation.
+    lawless = {*HOSTILE, *ABILITY_FOR, "local"} if spec.hunt.by_laws else set()
+    return [name for name in FEATURES if applies.get(name, True) and name not in lawless]
 
 
 def _values_by_param(spec: RunSpec) -> dict[str, list[Any]]:

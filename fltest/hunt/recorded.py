@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fltest._base.arrays import conform, layout_problem, update_of
+from fltest._base.arrays import Weights, conform, layout_problem, update_of
 from fltest._base.errors import FLTestError
+from fltest._base.rounds import Reply
+from fltest.config.knobs import samples
 from fltest.config.spec import RunSpec
 from fltest.federation.context import shuffled_places
 from fltest.tasks.synthetic import Scenario, Update
@@ -14,22 +16,22 @@ from fltest.trace.reader import Trace
 
 
 def scenario_of(spec: RunSpec, folder: Path) -> Scenario:
-    """Its rounds as far as every client replied. After a crash, the last one has no aggregate."""
+    """Its rounds, with the drawn clients numbered anew. After a crash, the last one has no aggregate."""
     trace, rounds = Trace(folder), []
     model = initial = trace.initial
     for number in range(1, spec.num_rounds + 1):
-        replies = trace.replies(number)
-        if not replies or any(layout_problem(arrays, initial) for arrays in (model, *(one.arrays for one in replies))):
+        replies = {int(one.client): one for one in trace.replies(number)}
+        whole = [one for one in replies.values() if one.status in ("ok", "excluded")]
+        if not replies or any(layout_problem(arrays, initial) for arrays in (model, *(one.arrays for one in whole))):
             break
-        start = conform(model, initial)
-        updates = {
-            one.client: ({name: update_of(one.arrays[name], start[name]) for name in one.arrays}, int(one.weight))
-            for one in replies
-        }
         places = shuffled_places(spec, number) if spec.implementation else range(spec.num_clients)
+        drawn = sorted(map(int, trace.drawn(number) or replies))
         # A crash may come before all have trained; one that has stands in for the others.
-        arrivals = sorted(range(spec.num_clients), key=lambda client: places[client])
-        rounds.append([Update(client, *updates.get(client, updates[replies[0].client])) for client in arrivals])
+        stand_in, start = next(iter(whole or replies.values())), conform(model, initial)
+        arrivals = sorted(drawn, key=lambda client: places[client])
+        rounds.append(
+            [_update(drawn.index(one), replies.get(one, stand_in), start, spec.failure_kind) for one in arrivals]
+        )
         if not (round_folder(folder, number) / AGGREGATE_FILE).exists():
             break
         model = trace.round(number, model).result
@@ -48,4 +50,15 @@ def scenario_of(spec: RunSpec, folder: Path) -> Scenario:
         layout=trace.layout,
         tied_to={name: tied_to.get(name, name) for name in initial},
         rounds=rounds,
+        knobs={"num_clients": spec.num_clients} if samples(spec) else {},
     )
+
+
+def _update(place: int, reply: Reply, start: Weights, failure_kind: str) -> Update:
+    arrays = {
+        name: update_of(array, start[name]) for name, array in reply.arrays.items() if array.shape == start[name].shape
+    }
+    arrays |= {name: np.zeros(array.shape) for name, array in start.items() if name not in arrays}
+    steps, loss = (float(reply.extras.get(name, 1)) for name in ("steps", "loss"))
+    failure = {"ok": None, "malformed": failure_kind}.get(reply.status, "error")
+    return Update(place, arrays, int(reply.weight), round(steps), loss, failure)

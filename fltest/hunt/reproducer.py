@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
-from fltest._base.rounds import Round
+from fltest._base.rounds import Round, with_extras
 from fltest.apps.calls import ReplayError
 from fltest.apps.forking import in_fork, patience
 from fltest.audit.outcomes import crash_kind
@@ -40,7 +40,7 @@ logging.disable(logging.WARNING)
 np.random.seed(0)
 
 MODEL = {model}
-# Each round's replies as they arrive: the client, its number of examples, and the model that it sends.
+# Each round's replies as they arrive: the client, then its number of examples and its model, or None if it fails.
 ROUNDS = [
 {rounds}]
 
@@ -50,7 +50,8 @@ ROUNDS = [
 def shown(value):
     if not isinstance(value, dict):
         return str(value)
-    return "; ".join(name + " " + np.array2string(np.ravel(one), 10**6, separator=", ") for name, one in value.items())
+    texts = (name + " " + np.array2string(np.ravel(one), 10**6, separator=", ") for name, one in value.items())
+    return "; ".join(texts) or "no tensor"
 
 
 {check}print({expected!r} + shown(expected))
@@ -64,15 +65,11 @@ def make_reproducer(example: Example, scratch: Path) -> Reproducer:
     context, scenario = example.trial.context, example.trial.scenario
     imports, function = _driver(context.spec, scenario)
     rounds = [*context.rounds, context.round_so_far({})][: example.symptom.round]
-    arrivals = [[update.client for update in updates] for updates in scenario.rounds]
-    replies = [_replies(round, order, context) for round, order in zip(rounds, arrivals, strict=False)]
-    arrays = [array for round in replies for _, sent in round.values() for array in sent.values()]
+    replies = [_replies(round, context) for round in rounds]
+    arrays = [array for round in replies for reply in round.values() if reply for array in reply[1].values()]
     if sum(array.size for array in arrays if not is_uniform(array)) > MOST_NUMBERS:
         raise FLTestError(f"it does not shrink to {MOST_NUMBERS:,} numbers")
-    lines = [
-        [f"        {client}: ({count}, {model_literal(sent)}),\n" for client, (count, sent) in round.items()]
-        for round in replies
-    ]
+    lines = [[f"        {client}: {_literal(reply)},\n" for client, reply in round.items()] for round in replies]
     source = _SCRIPT.format(
         imports="\n".join(imports),
         model=model_literal(context.shared.initial),
@@ -94,13 +91,21 @@ def _driver(spec: RunSpec, scenario: Scenario) -> Driver:
     raise FLTestError(f"FLTest cannot drive what aggregates on {spec.framework} without its adapter")
 
 
-def _replies(round: Round, order: list[int], context: MemoryContext) -> dict[int, tuple[int, Weights]]:
-    """After a crash, some clients have not been called."""
-    sent = {reply.client: (int(reply.weight), reply.arrays) for reply in round.replies}
-    for client in set(order) - set(sent):
-        reply, _, _ = train(context, client, round.number, round.model, context.settings(), context.kept_by(client))
-        sent[client] = int(reply.weight), reply.arrays
-    return {client: sent[client] for client in order}
+def _replies(round: Round, context: MemoryContext) -> dict[int, tuple[int, Weights] | None]:
+    """In the order of their arrival. After a crash, some clients have not been called."""
+    recorded, replies = {reply.client: reply for reply in round.replies}, {}
+    for client, update in context.scenario.arrivals(round.number).items():
+        reply = recorded.get(client)
+        if reply is None:
+            reply, _, _ = train(context, client, round.number, round.model, context.settings(), context.kept_by(client))
+        replies[client] = (
+            None if update.failure == "error" else (int(reply.weight), with_extras(reply.arrays, reply.extras))
+        )
+    return replies
+
+
+def _literal(reply: tuple[int, Weights] | None) -> str:
+    return f"({reply[0]}, {model_literal(reply[1])})" if reply else "None"
 
 
 def _confirmed(source: str, example: Example, scratch: Path) -> Reproducer:

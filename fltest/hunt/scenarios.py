@@ -13,7 +13,16 @@ from fltest.hunt.drafts import NOISE_PARAMS, Draft
 from fltest.tasks.synthetic import Scenario, Update, as_type
 
 CLIENTS_UNDER_LAWS = 7  # enough for the usual robust rules, whose least number is not known
+POPULATION = 100  # in which three rounds show a sampler that always takes the same clients
 NOISY_SIZE = 16_384  # elements, in which a deviation that is 4% off stands out
+_ONE_FAILS = {"failure": "error", "missing_tensor": "missing_tensor", "wrong_shape": "wrong_shape"}
+_LEAST_ROUNDS = {"sampling": 3, "all_fail": 2, "local": 2}
+_KNOBS: dict[str, dict[str, object]] = {
+    "sampling": {"num_clients": POPULATION},
+    "evaluation": {"metrics": ("federated",)},
+    "local": {"local_tensors": ("adapter.bias",)},
+    "diff": {"transfer": "diff"},
+}
 
 
 def fewest_clients(spec: RunSpec, strategy: StrategyChoice) -> int:
@@ -37,6 +46,8 @@ def build_scenario(spec: RunSpec, draft: Draft, features: frozenset[str]) -> Sce
             + draft.more_clients
             + 12 * ("many_clients" in features)
         )
+    clients += not features.isdisjoint(_ONE_FAILS)
+    draft = draft._replace(rounds=max([draft.rounds, *(_LEAST_ROUNDS.get(name, 1) for name in features)]))
     builder = _Builder(draft, features, clients, params.get("clip_norm", 0.3))
     with np.errstate(all="ignore"):
         return builder.scenario(strategy)
@@ -81,19 +92,30 @@ class _Builder:
         def update(round: int, client: int) -> Update:
             order = names[::-1] if client in reversing else names
             arrays = {name: self.updates[name][round, client, ...] for name in order}
-            return Update(client, arrays, weights[client], int(steps[client]), float(losses[client]))
+            return Update(
+                client, arrays, weights[client], int(steps[client]), float(losses[client]), self.failure(round, client)
+            )
 
         return Scenario(
             strategy=strategy,
             initial={name: as_type(values, self.dtypes[name]) for name, values in self.initial.items()},
             layout=Layout(self.dtypes, self.trainable),
             tied_to=tied_to,
+            knobs={key: value for name in self.features for key, value in _KNOBS.get(name, {}).items()},
             is_serialised=self.draft.is_serialised,
             rounds=[
                 [update(round, client) for client in arrivals.permutation(self.turns[1]).tolist()]
                 for round in range(self.draft.rounds)
             ],
         )
+
+    def failure(self, round: int, client: int) -> str | None:
+        """One client fails in the last round, and with an error in the first too. All fail in the second."""
+        if "all_fail" in self.features and round == 1:
+            return "error"
+        kind = next((kind for name, kind in _ONE_FAILS.items() if name in self.features), None)
+        is_its_turn = round == self.draft.rounds - 1 or (kind == "error" and round == 0)
+        return kind if kind and is_its_turn and client == 0 else None
 
     def add(self, name: str, dtype: str, values: np.ndarray, updates: np.ndarray | float = 0.0) -> None:
         self.initial[name], self.dtypes[name] = values, dtype
@@ -106,6 +128,7 @@ class _Builder:
             "shapes": {"fc2.bias": (rows,), "conv.weight": (2, 1, 2, 2)},
             "scalar": {"temperature": ()},
             "empty": {"adapter.weight": (0, columns)},
+            "local": {"adapter.bias": (2,)},
             "noise": {"embedding.weight": (NOISY_SIZE,)},
         }
         for feature in more:

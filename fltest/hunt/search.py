@@ -73,7 +73,7 @@ class Search:
     def _examine(self, draft: Draft, features: Features) -> bool:
         trial, record = self._trial(draft, features), self.record
         is_hostile = not features.isdisjoint(HOSTILE)
-        refusal = self._refusal(trial, features) if is_hostile else None
+        refusal = self._refusal(trial, features) if is_hostile else trial.stop
         _count(record.hostile if is_hostile else record.ordinary, trial, refusal)
         record.untried = [name for name in record.untried if name not in features]
         if len(features) < 2 and not is_hostile and not features & {"float16", "bfloat16", "float64", "bool"}:

@@ -40,6 +40,10 @@ def shrink(spec: RunSpec, scratch: Path, example: Example) -> Example:
 def _failing(spec: RunSpec, scratch: Path, scenario: Scenario, like: Example) -> Example | None:
     if scenario.strategy.definition(spec.base_dir).too_few(scenario.num_clients):
         return None
+    if _has_sound_reply(like.trial.scenario, like.symptom.round) and not _has_sound_reply(
+        scenario, len(scenario.rounds)
+    ):
+        return None
     trial, wanted = run_trial(spec, scratch, scenario), like.symptom
     for symptom in trial.symptoms:
         if wanted.cause == "unexplained" and symptom.kind == wanted.kind and symptom.finding:
@@ -50,6 +54,11 @@ def _failing(spec: RunSpec, scratch: Path, scenario: Scenario, like: Example) ->
         if symptom.cause == wanted.cause and symptom.round == len(scenario.rounds) and example.rank[0] <= like.rank[0]:
             return example
     return None
+
+
+def _has_sound_reply(scenario: Scenario, round: int) -> bool:
+    """Without one, a round shows another fault, however alike its name."""
+    return not all(update.failure for update in scenario.arrivals(round).values())
 
 
 def _shrunk_by(
@@ -96,7 +105,9 @@ def _tensors(spec: RunSpec, scenario: Scenario) -> Step:
     def apply(whole: Scenario, choice: tuple[int, tuple[int, ...]]) -> Scenario:
         chosen = {names[place] for place in choice[1]}
         chosen |= {whole.tied_to[name] for name in chosen}
-        if not any(whole.initial[name].size for name in chosen.intersection(layout.trainable)):
+        local = set(whole.knobs.get("local_tensors", ()))
+        chosen |= local
+        if not any(whole.initial[name].size for name in chosen.intersection(layout.trainable) - local):
             chosen |= set(layout.trainable[:1])
         kept = [name for name in names if name in chosen]
         part = replace(
@@ -107,7 +118,8 @@ def _tensors(spec: RunSpec, scenario: Scenario) -> Step:
         )
         return _with_arrays(part, {name: whole.initial[name] for name in kept}, lambda name, array: array)
 
-    return st.tuples(st.integers(1, len(scenario.rounds)), _some_of(len(names), 1)), apply
+    fewest = 2 if any(update.failure not in (None, "error") for update in _updates(scenario)) else 1
+    return st.tuples(st.integers(1, len(scenario.rounds)), _some_of(len(names), fewest)), apply
 
 
 def _clients(spec: RunSpec, scenario: Scenario) -> Step:
@@ -119,7 +131,8 @@ def _clients(spec: RunSpec, scenario: Scenario) -> Step:
         rounds = [
             [u._replace(client=kept.index(u.client)) for u in round if u.client in kept] for round in whole.rounds
         ]
-        return replace(whole, strategy=strategy, rounds=rounds)
+        knobs = {**whole.knobs, **({"num_clients": len(kept) + 1} if "num_clients" in whole.knobs else {})}
+        return replace(whole, strategy=strategy, rounds=rounds, knobs=knobs)
 
     fewest = min(fewest_clients(spec, strategy) for strategy in strategies)
     return st.tuples(st.sampled_from(strategies), _some_of(scenario.num_clients, fewest)), apply

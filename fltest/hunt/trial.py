@@ -14,6 +14,7 @@ from fltest._base.arrays import Weights, update_of
 from fltest._base.rounds import Round
 from fltest.audit.attendance import missing_round
 from fltest.audit.auditor import Auditor
+from fltest.audit.failures import is_clear_stop
 from fltest.audit.outcomes import crash_kind
 from fltest.config.spec import RunSpec
 from fltest.federation.facade import run_backend
@@ -24,6 +25,7 @@ from fltest.tasks.synthetic import Scenario
 
 # These causes say what the result looks like, and not what was done. Many faults give each of them.
 _VAGUE = {"wrong_selection", "not_clipped", "wrong_clip_norm", "step_scaled", "non_finite", "non_finite_spread"}
+_VAGUE |= {"weights_not_normalised", "filter_skipped"}
 
 
 class Symptom(NamedTuple):
@@ -51,11 +53,17 @@ class Trial:
     warnings: list[str] = field(default_factory=list)
     refusal: str | None = None
 
+    @property
+    def stop(self) -> str | None:
+        """The error, if it is a rightful answer to a client's failure."""
+        error, replies = self.context.error, self.context.round_so_far({}).replies
+        return error if error and is_clear_stop(error, [reply.status for reply in replies]) else None
+
     @cached_property
     def symptoms(self) -> list[Symptom]:
         """The first of each kind, as far as the round after which the model or the server's state is spoilt."""
         found = [self._symptom(finding) for finding in self.audit.findings]
-        if self.context.error:
+        if self.context.error and not self.stop:
             found.append(Symptom(crash_kind(self.context.error), "crash", self.context.open_round(), True, None))
         last = min((one.round for one in found if one.is_vague or one.part == "health"), default=math.inf)
         # A value that came through makes all else in its round wrong too.
@@ -67,9 +75,10 @@ class Trial:
         return list(firsts.values())
 
     def _symptom(self, finding: Finding) -> Symptom:
-        layout, is_aggregate = self.scenario.layout, finding.stage == "aggregation"
+        layout, is_aggregate = self.context.shared.layout, finding.stage == "aggregation"
         is_buffer = is_aggregate and finding.tensor in layout.dtypes and finding.tensor not in layout.trainable
-        is_vague = finding.cause in _VAGUE or (is_aggregate and not finding.reproduced and not self.audit.laws)
+        is_described = finding.cause in _VAGUE or (is_aggregate and not finding.reproduced)
+        is_vague = is_described and not (is_aggregate and self.audit.laws)
         return Symptom(finding.cause, "buffers" if is_buffer else finding.stage, finding.round, is_vague, finding)
 
 
@@ -107,7 +116,7 @@ def run_trial(spec: RunSpec, scratch: Path, scenario: Scenario) -> Trial:
 def _unless_refused(trial: Trial) -> Trial:
     """A server may leave a non-finite reply out, or skip its round."""
     *earlier, last = trial.context.rounds
-    bad = [not _is_finite_update(reply.arrays, last) for reply in last.replies]
+    bad = [reply.status == "ok" and not _is_finite_update(reply.arrays, last) for reply in last.replies]
     if not any(bad) or last.result.keys() != last.model.keys():
         return trial
     auditor = audit_rounds(trial.context, earlier)

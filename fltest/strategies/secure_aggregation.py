@@ -11,7 +11,7 @@ from fltest._base.arrays import Weights, flatten, is_finite
 from fltest._base.model import Count, Positive
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import SIGMAS, Expectation, UndefinedError, size_of, sum_bound
-from fltest.strategies._definition import Strategy
+from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._precision import FLOAT32, precision_of
 
 MODULUS = 2**32
@@ -85,6 +85,17 @@ class SecureAggregation(Strategy):
             "the quantisation is as coarse as the updates; lower max_weight or clipping_range" if is_coarse else None
         )
         yield Expectation(value=value, bound=bound, shares=round.shares, doubt=doubt)
+
+    def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
+        total, offset = round.weights.sum() / self.max_weight, (len(round.replies) - 1) * self.clipping_range
+        raw = {name: value * total + offset for name, value in expected.value.items() if not np.ndim(value)}
+        bound = {
+            name: one * (total + 1) + offset * FLOAT32.epsilon if name in raw else one
+            for name, one in expected.bound.items()
+        }
+        message = "a 0-d tensor was left as the quantised sum, with the range's offset in it and undivided"
+        for value in (expected.value | raw, raw):
+            yield Mistake("scalar_not_rescaled", message, value, bound)
 
     def leaks(self, round: Round) -> Iterator[tuple[str, str]]:
         floats = round.layout.floats

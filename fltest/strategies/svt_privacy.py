@@ -51,8 +51,9 @@ class SvtPrivacy(Strategy):
         def released(reply: Reply) -> Reply:
             if reply.seen is None:
                 raise UndefinedError("what the filter released was not recorded")
+            fitting = {name: one for name, one in reply.seen.items() if one.shape == round.model[name].shape}
             return replace(
-                reply, arrays={name: one + np.float64(reply.seen[name]) for name, one in round.model.items()}
+                reply, arrays={name: one + np.float64(fitting.get(name, 0)) for name, one in round.model.items()}
             )
 
         yield replace(

@@ -42,10 +42,15 @@ class Scenario:
         """Of a round."""
         return len(self.rounds[0])
 
+    def arrivals(self, round: int) -> dict[int, Update]:
+        """A round's updates by client. Where clients are drawn, every other round has the next ones."""
+        shift = (round - 1) % 2 if self.knobs.get("num_clients", 0) > self.num_clients else 0
+        return {update.client + shift: update for update in self.rounds[(round - 1) % len(self.rounds)]}
+
     def update(self, client: int, round: int) -> Update:
         """A round that does not exist, or a client that was not drawn, is the audit's to report."""
-        updates = self.rounds[(round - 1) % len(self.rounds)]
-        return next((one for one in updates if one.client == client), updates[0])
+        arrivals = self.arrivals(round)
+        return arrivals.get(client) or next(iter(arrivals.values()))
 
 
 def as_type(values: np.ndarray, dtype: str) -> np.ndarray:

@@ -72,7 +72,10 @@ def _failure(run: RunResult, failure: HuntFailure, place: int) -> Outcome:
         lines.append(f"no reproducer: {failure.no_reproducer}")
         evidence["arrays"] = f"{run.folder}/{ARRAYS_FOLDER}/{place + 1}"
     if known := find_known(
-        run, failure.finding, failure.error, failure.needs if failure.is_vague and failure.finding else ()
+        run,
+        failure.finding,
+        failure.error,
+        failure.needs if failure.finding and (failure.is_vague or not failure.finding.reproduced) else (),
     ):
         evidence["known"] = [known.id]
         lines.append(known.line)

@@ -34,6 +34,14 @@ FINDINGS = {
     "nvflare_tied_weights": "not_stepped",
     "nvflare_mask_made_nan": "infinity_lost",
     "nvflare_bool_buffer": "NVFlare stopped: Exception in ScatterAndGather control_flow: RuntimeError: params diff",
+    "nvflare_model_lost": "model_lost",
+    "nvflare_malformed_counted": "malformed_reply_counted",
+    "nvflare_scaffold_control": "control_not_scaled",
+    "nvflare_scaffold_all_fail": "NVFlare stopped: Exception in aggregate call: IndexError",
+    "nvflare_quantizer_types": "ValueError: Invalid source data type: int64",
+    "flower_qfedavg_one_loss": "one_loss_for_all",
+    "flower_qfedavg_integers": "UFuncTypeError",
+    "flower_secagg_scalar": "scalar_not_rescaled",
 }
 
 

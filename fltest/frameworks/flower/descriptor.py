@@ -30,6 +30,8 @@ def _descriptor(module: str, alias: str) -> Backend:
         owns=lambda strategy: has_class(strategy.definition()),
         takes_implementation=True,
         _abilities=ABILITIES,
+        # Both run the same code for it.
+        _is_hunted=lambda strategy: module == "legacy" or strategy.name != "secure_aggregation",
     )
 
 

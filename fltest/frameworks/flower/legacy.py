@@ -15,9 +15,9 @@ from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
 from fltest._base.rounds import EXTRA_PREFIX, split_extras
 from fltest.config.knobs import samples
-from fltest.config.spec import RunSpec, aggregation_source, per_round
+from fltest.config.spec import RunSpec, per_round
 from fltest.federation.facade import Federation, open_federation
-from fltest.frameworks.flower.catalog import build_strategy, fit_to_replies, secure_arguments
+from fltest.frameworks.flower.catalog import build_strategy, fit_to_replies, has_class, secure_arguments
 from fltest.frameworks.flower.launch import launch
 from fltest.frameworks.flower.mods import mods_of
 from fltest.frameworks.flower.nodes import client_on, in_order, index_of, redrawn, share_per_round
@@ -115,7 +115,7 @@ def _strategy(federation: Federation) -> Any:
         "on_evaluate_config_fn": lambda round: {"server_round": round},
         "evaluate_metrics_aggregation_fn": _mean_accuracy,
     }
-    if aggregation_source(spec) == "supplied":
+    if not spec.implementation and not has_class(federation._cell.strategy):
         strategy: Any = _Supplied(federation, **options)
     else:
         strategy = build_strategy(strategies, spec, options, legacy=True)

@@ -56,6 +56,15 @@ def server_optimizer(spec: RunSpec) -> dict[str, Any] | None:
     return {"path": f"torch.optim.{optimizer[0]}", "args": optimizer[1], "config_type": "dict"} if optimizer else None
 
 
+def fedopt_arguments(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """The FedOpt controller's, for that optimizer. It always has a scheduler, so it gets one that changes nothing."""
+    return {
+        "optimizer_args": {"path": optimizer["path"], "args": dict(optimizer["args"])},
+        "lr_scheduler_args": {"path": "torch.optim.lr_scheduler.ConstantLR", "args": {"factor": 1.0}},
+        "device": "cpu",
+    }
+
+
 def uses_recipe(spec: RunSpec) -> bool:
     """Whether the FedOpt recipe runs the cell. Its workflow calls every site, and can only train."""
     return server_optimizer(spec) is not None and not abilities_needed(spec)

@@ -19,9 +19,9 @@ from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 
 from fltest._base.arrays import Weights
 from fltest._base.rounds import with_extras
-from fltest.config.spec import aggregation_source, per_round
+from fltest.config.spec import per_round
 from fltest.federation.facade import Federation, open_federation
-from fltest.frameworks.nvflare.catalog import server_optimizer, uses_scaffold
+from fltest.frameworks.nvflare.catalog import fedopt_arguments, has_workflow, server_optimizer, uses_scaffold
 from fltest.frameworks.nvflare.server import POLL_SECONDS, JobModel
 from fltest.frameworks.nvflare.site import EXTRAS_KEY, control_tensors, site_index, site_name
 from fltest.frameworks.support import build_implementation, seed_sampler
@@ -125,7 +125,7 @@ class AveragingController(_InOrder, FedAvg):
         with federation._cell.recording_errors():
             if federation.spec.implementation:
                 self.aggregator = build_implementation(federation.spec, ModelAggregator, {})
-            elif aggregation_source(federation.spec) == "supplied":
+            elif not has_workflow(federation._cell.strategy):
                 self.aggregator = _Supplied(federation)
             if self.aggregator:
                 self.aggregator.handle_event(EventType.START_RUN, self.fl_ctx)
@@ -138,13 +138,7 @@ class OptimizingController(_InOrder, FedOpt):
     def __init__(self, scratch: str) -> None:
         optimizer = server_optimizer(open_federation(scratch).spec)
         assert optimizer is not None
-        super().__init__(
-            **self._options(scratch),
-            source_model=None,
-            optimizer_args={"path": optimizer["path"], "args": dict(optimizer["args"])},
-            lr_scheduler_args={"path": "torch.optim.lr_scheduler.ConstantLR", "args": {"factor": 1.0}},
-            device="cpu",
-        )
+        super().__init__(**self._options(scratch), source_model=None, **fedopt_arguments(optimizer))
 
     def run(self) -> None:
         federation = open_federation(self.scratch)

@@ -39,6 +39,6 @@ NVFLARE = Backend(
     owns=lambda strategy: has_workflow(strategy.definition()),
     takes_implementation=True,
     _abilities=ABILITIES,
-    _missing_package=lambda strategy: missing_package(strategy.definition()),
+    _is_hunted=lambda strategy: not missing_package(strategy.definition()),
     _has_transfers=True,
 )

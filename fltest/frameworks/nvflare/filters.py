@@ -12,15 +12,19 @@ from fltest._base.arrays import copied
 from fltest._base.errors import FLTestError
 from fltest.federation.facade import open_federation
 from fltest.frameworks.nvflare.catalog import filters_for, missing_package
-from fltest.frameworks.nvflare.site import CLIENT_KEY, FAILED_KEY
+from fltest.frameworks.nvflare.site import CLIENT_KEY, FAILED_KEY, MISSHAPEN_KEY
 
 
 class FailureFilter(Filter):
-    """Turns a planned failure into the reply of an executor that has raised."""
+    """Carries out a planned failure: the reply of an executor that has raised, or a tensor of the wrong shape."""
 
     def process(self, shareable: Any, fl_ctx: Any) -> Any:
-        if shareable.get_return_code() != ReturnCode.OK or not from_shareable(shareable).get_meta_prop(FAILED_KEY):
+        if shareable.get_return_code() != ReturnCode.OK:
             return shareable
+        result = from_shareable(shareable)
+        if not result.get_meta_prop(FAILED_KEY):
+            result.data |= result.meta.pop(MISSHAPEN_KEY, {})
+            return result.update_shareable(shareable)
         reply = make_reply(ReturnCode.EXECUTION_EXCEPTION)
         reply.set_cookie_jar(shareable.get_cookie_jar())
         return reply

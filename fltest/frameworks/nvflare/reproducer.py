@@ -1,33 +1,88 @@
-"""The part of a reproducer that drives NVFlare's aggregation, with no server and no site."""
+"""The part of a reproducer that drives NVFlare's aggregation, with no network."""
+
+import re
+from typing import Any
 
 from fltest.config.spec import RunSpec
-from fltest.frameworks.drivers import Code, Driver, call, implementation_call
-from fltest.frameworks.nvflare.catalog import server_optimizer
+from fltest.frameworks.drivers import Code, Driver, call, implementation_call, tailored
+from fltest.frameworks.nvflare.catalog import (
+    fedopt_arguments,
+    filters_for,
+    sends_differences,
+    server_optimizer,
+    uses_recipe,
+    uses_scaffold,
+)
 from fltest.tasks.synthetic import Scenario
 
-_AVERAGING = Driver(
+_CONTROLLER = Driver(
     [
+        "from types import SimpleNamespace",
+        "import torch  #? diff",
+        "from nvflare.apis.fl_context import FLContext",
+        "from nvflare.apis.shareable import make_reply  #? fails",
         "from nvflare.app_common.abstract.fl_model import FLModel",
         "from nvflare.app_common.utils.fl_model_utils import FLModelUtils",
+        "from nvflare.client.utils import numerical_params_diff  #? diff",
+        "from nvflare.fuel.utils import fobs  #? filters",
+        "from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize  #? filters",
     ],
     """\
+def site(task, reply):
+    if reply is None:  #? fails
+        return make_reply("EXECUTION_EXCEPTION")  #? fails
+    sent, meta, kind = dict(reply[1]), {"NUM_STEPS_CURRENT_ROUND": reply[0]}, "FULL"
+    changes = {name[8:]: sent.pop(name) for name in list(sent) if name.startswith("control/")}  #? scaffold
+    meta = {"scaffold_c_diff": changes}  # and equal weights  #? scaffold
+    received = FLModelUtils.from_shareable(task.data).params  #? diff
+    names = [name for name in sent if sent[name].shape == received[name].shape]  #? diff
+    models = ({name: torch.tensor(one[name]) for name in names} for one in (received, sent))  #? diff
+    sent |= {name: tensor.numpy() for name, tensor in numerical_params_diff(*models).items()}  #? diff
+    kind = "DIFF"  #? diff
+    result = FLModelUtils.to_shareable(FLModel(params_type=kind, params=sent, meta=meta))
+    for one in FILTERS:  #? filters
+        result = fobs.loads(fobs.dumps(one.process(result, FLContext())))  #? filters
+    return result
+
+
 def aggregate(model, rounds):
-    model = FLModel(params=dict(model))
-BEFORE    for number, replies in enumerate(rounds):
-        results = []
-        for client, (count, sent) in replies.items():
-            meta = {"NUM_STEPS_CURRENT_ROUND": count, "client_name": f"site-{client + 1}"}
-            results.append(FLModel(params=sent, current_round=number, meta=meta))
-AGGREGATE
-    return model.params
+    class Server(CONTROLLER):  # with only the network and the disk replaced
+        fire_event = get_num_standing_tasks = lambda *_, **__: 0
+
+        def load_model(self):
+            return FLModel(params={name: array.copy() for name, array in model.items() if "control/" not in name})
+
+        def save_model(self, new):
+            self.saved = dict(new.params)
+            self.saved |= {key: self._global_ctrl_weights[key[8:]] for key in model if "control/" in key}  #? scaffold
+
+        def sample_clients(self, count):
+            return [f"site-{client + 1}" for client in rounds[self.current_round]]
+
+        def broadcast(self, task, targets, **_):
+            for name, reply in zip(targets, rounds[self.current_round].values()):
+                answered = SimpleNamespace(task=task, client=SimpleNamespace(name=name), result=site(task, reply))
+                task.result_received_cb(answered, self.fl_ctx)
+
+        broadcast_and_wait = broadcast  #? scaffold
+
+        def panic(self, reason):
+            raise RuntimeError(reason)
+
+    module, own = torch.nn.Module(), {name: torch.tensor(array) for name, array in model.items()}  #? optimizer
+    module._buffers.update({name: tensor for name, tensor in own.items() if name not in PARAMETERS})  #? optimizer
+    for name, first in PARAMETERS.items():  # each name of a parameter, and the first one that it goes by  #? optimizer
+        module._parameters[name] = module._parameters.get(first, torch.nn.Parameter(own[first]))  #? optimizer
+    nvflare_fobs_initialize()  #? filters
+    server = SERVER
+    server.build_component = lambda config: eval(config["path"])(**config["args"])  #? optimizer
+    server.fl_ctx, server.abort_signal = FLContext(), None
+    server.model = server.load_model()  #? scaffold
+    server._global_ctrl_weights = {key: np.zeros_like(one) for key, one in server.model.params.items()}  #? scaffold
+    server.run()
+    return server.saved
 """,
 )
-_OWN = "        model = FLModelUtils.update_model(model, FedAvg.aggregate_fn(results))"
-_USERS = """\
-        aggregator.reset_stats()
-        for result in results:
-            aggregator.accept_model(result)
-        model = FLModelUtils.update_model(model, aggregator.aggregate_model())"""
 _FEDOPT = Driver(
     [
         "import torch",
@@ -64,16 +119,38 @@ def aggregate(model, rounds):
 
 
 def driver(spec: RunSpec, scenario: Scenario) -> Driver:
-    """For FedOpt, the FedAvg controller's mean, or a user's aggregator."""
-    if optimizer := server_optimizer(spec):
+    """For the FedOpt recipe, or for a controller with its filters and a user's aggregator."""
+    optimizer, local = server_optimizer(spec), spec.local_tensors
+    parameters = repr({name: scenario.tied_to[name] for name in scenario.layout.trainable if name not in local})
+    if optimizer and uses_recipe(spec):
         built = call(optimizer["path"], Code("server.model.parameters()"), **optimizer["args"])
-        parameters = {name: scenario.tied_to[name] for name in scenario.layout.trainable}
         function = _FEDOPT.function.replace("ARGUMENTS", repr({"path": optimizer["path"]})).replace("OPTIMIZER", built)
-        return _FEDOPT._replace(function=function.replace("PARAMETERS", repr(parameters)))
-    if not spec.implementation:
-        lines, before, aggregate = ["from nvflare.app_common.workflows.fedavg import FedAvg"], "", _OWN
-    else:
-        lines, built = implementation_call(spec, {})
-        before, aggregate = f"    aggregator = {built}\n", _USERS
-    function = _AVERAGING.function.replace("AGGREGATE", aggregate).replace("BEFORE", before)
-    return Driver([*_AVERAGING.imports, *lines], function)
+        return _FEDOPT._replace(function=function.replace("PARAMETERS", parameters))
+    controller = "nvflare.app_common.workflows." + ("scaffold.Scaffold" if uses_scaffold(spec) else "fedavg.FedAvg")
+    lines: list[str] = []
+    arguments: dict[str, Any] = {
+        "num_rounds": Code("len(rounds)"),
+        **({"ignore_result_error": True} if spec.failure_rate else {}),
+    }
+    if optimizer:
+        controller = "nvflare.app_opt.pt.fedopt_ctl.FedOpt"
+        arguments |= {"source_model": Code("module"), **fedopt_arguments(optimizer)}
+    elif spec.implementation:
+        lines, arguments["aggregator"] = implementation_call(spec, {})
+    filters = [one for some in filters_for(spec.strategy.definition()) for one in some]
+    lines += ["from {} import {}".format(*path.rsplit(".", 1)) for path in (controller, *(path for path, _ in filters))]
+    imports, function = tailored(
+        _CONTROLLER,
+        fails=bool(spec.failure_rate),
+        diff=sends_differences(spec),
+        filters=bool(filters),
+        scaffold=uses_scaffold(spec),
+        optimizer=bool(optimizer),
+    )
+    filled = {
+        "FILTERS": repr([call(path.rpartition(".")[2], **given) for path, given in filters]),
+        "CONTROLLER": controller.rpartition(".")[2],
+        "PARAMETERS": parameters,
+        "SERVER": call("Server", **arguments),
+    }
+    return Driver([*imports, *lines], re.sub("|".join(filled), lambda found: filled[found[0]], function))

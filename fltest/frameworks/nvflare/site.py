@@ -15,7 +15,8 @@ from fltest.federation.client import Client
 from fltest.federation.facade import Federation
 from fltest.strategies.scaffold import CONTROL, controls_of
 
-SETTINGS_KEY, EXTRAS_KEY, FAILED_KEY, CLIENT_KEY = "fltest_settings", "fltest_extras", "fltest_failed", "fltest_client"
+SETTINGS_KEY, EXTRAS_KEY, CLIENT_KEY = "fltest_settings", "fltest_extras", "fltest_client"
+FAILED_KEY, MISSHAPEN_KEY = "fltest_failed", "fltest_misshapen"
 
 
 def site_name(index: int) -> str:
@@ -47,12 +48,16 @@ def serve_task(api: Any, federation: Federation, memories: dict[str, Weights]) -
         return
     settings = {**task.meta[SETTINGS_KEY], "proximal_mu": task.meta.get(AlgorithmConstants.FEDPROX_MU, 0.0)}
     try:
-        api.send(_result(index, *client.fit(received, round, settings), has_controls=bool(controls)))
-    except (PlannedFailureError, RuntimeError):  # NVFlare cannot take the difference of a tensor of the wrong shape
-        if not cell.failure_of(index, cell.open_round()):
-            raise
+        sent, count = client.fit(received, round, settings)
+    except PlannedFailureError:
         # An exception would end the script, and the job with it. The site's filter makes an error of this.
         api.send(FLModel(metrics={FAILED_KEY: 1}, meta={FAILED_KEY: True}))
+        return
+    result = _result(index, sent, count, has_controls=bool(controls))
+    # The Client API refuses another shape, which would not stop a faulty site. The filter puts it back.
+    if misshapen := [name for name, tensor in result.params.items() if tensor.shape != received[name].shape]:
+        result.meta[MISSHAPEN_KEY] = {name: result.params.pop(name).numpy() for name in misshapen}
+    api.send(result)
 
 
 def _result(index: int, sent: Weights, count: int, *, has_controls: bool) -> FLModel:

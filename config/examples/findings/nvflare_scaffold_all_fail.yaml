@@ -1,0 +1,10 @@
+# Every site fails.
+name: nvflare_scaffold_all_fail
+dataset: fashion_mnist_mini
+model_name: MLP
+num_clients: 5
+num_rounds: 2
+strategy: scaffold
+failure_rate: 1
+engine: inprocess
+runs: [reference, nvflare]
