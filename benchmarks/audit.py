@@ -14,7 +14,7 @@ from typing import Any
 from harness import machine, write_config
 
 import fltest
-from fltest.commands.selftest import FAULTS, PLANTED_IN, run_trials
+from fltest.commands.selftest import FAULTS, planted_cases, run_trials
 from fltest.config.knobs import DISTRIBUTIONS, MODELS, MODELS_WITH_BUFFERS
 from fltest.pipeline.invoke import Options
 from fltest.strategies import STRATEGIES
@@ -91,7 +91,7 @@ def correct_run(seed: int, most_fits: int = 300) -> dict[str, Any]:
 
 
 def planted_faults() -> bool:
-    trials = run_trials([(framework, fault) for fault in FAULTS for framework in PLANTED_IN], Options())
+    trials = run_trials(planted_cases(), Options())
     print("\n| Fault | Parity | Audit |\n|---|---|---|")
     for fault in FAULTS:
         own = [trial for trial in trials if trial.fault == fault]

@@ -7,13 +7,13 @@ import json
 import math
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 from harness import machine, timed
 
-from fltest.commands.selftest import FAULTS, PLANTED_IN
+from fltest.commands.selftest import FAULTS, KNOBS_FOR, PLANTED_IN, planted_cases
 from fltest.strategies import STRATEGIES
 from fltest.testing.known import known_findings
 
@@ -51,10 +51,14 @@ def findings(folder: Path) -> bool:
 
 
 def planted(folder: Path) -> bool:
-    backends = {f"{module}:{fault}": fault for module in PLANTED_IN.values() for fault in FAULTS}
-    report, _ = hunted(folder, *(word for backend in backends for word in ("--framework", backend)))
+    backends = {f"{PLANTED_IN[framework]}:{fault}": fault for framework, fault in planted_cases()}
+    by_strategy: dict[str, list[str]] = defaultdict(list)
+    for backend, fault in backends.items():
+        strategy = KNOBS_FOR.get(fault, {}).get("strategy", "fedavg")
+        by_strategy[json.dumps(strategy)] += ["--framework", backend]
+    reports = [hunted(folder, "--strategy", strategy, *flags)[0] for strategy, flags in by_strategy.items()]
     causes: dict[str, list[str]] = {backend: [] for backend in backends}
-    for outcome in failures(report):
+    for outcome in (one for report in reports for one in failures(report)):
         causes[outcome["evidence"]["framework"]].append(outcome["evidence"]["cause"])
     missed = {backend: found for backend, found in causes.items() if FAULTS[backends[backend]][2] not in found}
     print(f"{len(backends) - len(missed)} of {len(backends)} planted faults named; not named: {missed}")

@@ -76,6 +76,8 @@ def explain_shares(fit: Fit, expected: np.ndarray, round: Round) -> tuple[str, s
 
     if np.allclose(found, expected, rtol=0, atol=close):
         message = f"{fit.leftover:.3g} times the previous global model was added, as when models are taken for updates"
+        if abs(fit.leftover + 1) < close:
+            return "updates_taken_for_model", "the mean of the clients' updates was taken for the new model"
         return None if abs(fit.leftover) < close else ("previous_model_added", message)
     if abs(found.sum() - 1) > 1e-3:
         if abs(found.sum() + fit.leftover - 1) < 1e-3 and 0 < fit.leftover < 1:

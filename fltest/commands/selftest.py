@@ -49,10 +49,46 @@ FAULTS = {
     "float64_in_float32": (1, "aggregation", "float32_aggregate"),
     "counts_by_position": (2, "aggregation", "counts_mispaired"),
     "second_fault_later": (2, "aggregation", "client_dropped"),
+    "sampled_with_replacement": (1, "participation", "client_drawn_twice"),
+    "sample_too_small": (1, "participation", "wrong_sample_size"),
+    "sampler_takes_the_first": (3, "participation", "client_starved"),
+    "undrawn_client_called": (1, "participation", "client_not_drawn"),
+    "normalised_over_all_clients": (1, "aggregation", "weights_not_normalised"),
+    "normalised_over_failed_too": (1, "aggregation", "weights_not_normalised"),
+    "zeroed_without_replies": (1, "aggregation", "changed_without_replies"),
+    "evaluation_unweighted": (1, "evaluation", "metrics_unweighted"),
+    "stale_model_evaluated": (1, "evaluation", "wrong_model_evaluated"),
+    "client_state_lost": (2, "delivery", "state_lost"),
+    "client_state_shared": (1, "delivery", "state_mixed_up"),
+    "masks_left_out": (1, "privacy", "reply_not_masked"),
+    "clipping_mod_idle": (1, "aggregation", "not_clipped"),
+    "local_noise_left_out": (1, "aggregation", "wrong_noise"),
+    "difference_taken_for_model": (1, "aggregation", "updates_taken_for_model"),
+    "privacy_filter_idle": (1, "aggregation", "filter_skipped"),
+    "filter_noise_left_out": (1, "privacy", "wrong_noise"),
+    "control_not_updated": (1, "aggregation", "buffers_left_out"),
+}
+# Faults in a part that only one framework has.
+ONLY_IN = {
+    **dict.fromkeys(
+        ["client_state_lost", "client_state_shared", "masks_left_out", "clipping_mod_idle", "local_noise_left_out"],
+        "flwr",
+    ),
+    **dict.fromkeys(
+        ["difference_taken_for_model", "privacy_filter_idle", "filter_noise_left_out", "control_not_updated"], "nvflare"
+    ),
 }
 _SUBJECTS = "fltest.frameworks.planted.subjects"
 _MASKED = {"model_name": f"{_SUBJECTS}:masked"}
 _ONE_NAN = {**_MASKED, "attacks": [{"name": f"{_SUBJECTS}:OneNaN", "target_clients": [1]}]}
+_SAMPLED = {"num_clients": 5, "clients_per_round": 3}
+
+
+def _plain(strategy: str, **params: Any) -> dict[str, Any]:
+    """Without buffers, on which the frameworks have faults of their own."""
+    return {"model_name": "MLP", "strategy": {"name": strategy, "params": params}}
+
+
 # What a fault needs in place of the experiment's own knobs.
 KNOBS_FOR: dict[str | None, dict[str, Any]] = {
     "unweighted_beside_mask": _MASKED,
@@ -61,6 +97,24 @@ KNOBS_FOR: dict[str | None, dict[str, Any]] = {
     "mask_made_nan": _MASKED,
     "nan_spread": _ONE_NAN,
     "float64_in_float32": {"model_name": f"{_SUBJECTS}:float64"},
+    **dict.fromkeys(
+        ["sampled_with_replacement", "sample_too_small", "undrawn_client_called", "normalised_over_all_clients"],
+        _SAMPLED,
+    ),
+    "sampler_takes_the_first": {"num_clients": 100, "dataset_partitions": 100, "clients_per_round": 3},
+    "normalised_over_failed_too": {"num_clients": 5, "failure_rate": 0.3},
+    "zeroed_without_replies": {"failure_rate": 1},
+    "evaluation_unweighted": {"metrics": ["federated"]},
+    "stale_model_evaluated": {"metrics": ["federated"]},
+    "client_state_lost": {"strategy": "scaffold"},
+    "client_state_shared": {"strategy": "scaffold"},
+    "masks_left_out": _plain("secure_aggregation"),
+    "clipping_mod_idle": _plain("fixed_clipping", clip_norm=0.01, client_side=True),
+    "local_noise_left_out": _plain("local_dp", sensitivity=0.001),
+    "difference_taken_for_model": {"transfer": "diff"},
+    "privacy_filter_idle": _plain("percentile_privacy"),
+    "filter_noise_left_out": _plain("svt_privacy"),
+    "control_not_updated": {"strategy": "scaffold"},
 }
 # A fault that comes after another, which must not hide it.
 COMES_SECOND = {"second_fault_later"}
@@ -76,6 +130,13 @@ EXPERIMENT = {
     "max_test_data_size": 500,
     "engine": "inprocess",
 }
+
+
+def planted_cases() -> list[tuple[str, str]]:
+    """Each framework with each fault that it can have."""
+    return [
+        (framework, fault) for fault in FAULTS for framework in PLANTED_IN if ONLY_IN.get(fault, framework) == framework
+    ]
 
 
 def found_for(fault: str | None, record: CellRecord) -> tuple[int, str, str] | None:
@@ -127,7 +188,10 @@ def selftest(arguments: Namespace) -> int:
     frameworks = [name for name in PLANTED_IN if name in installed_versions()]
     if not frameworks:
         raise FLTestError("selftest needs a framework: python -m pip install 'flwr[simulation]' nvflare")
-    cases = [(framework, fault) for fault in (None, *FAULTS) for framework in frameworks]
+    cases = [
+        *((framework, None) for framework in frameworks),
+        *(one for one in planted_cases() if one[0] in frameworks),
+    ]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         trials = run_trials(cases, Options(cores=arguments.cores), verbose=arguments.verbose)
     console = make_console()

@@ -5,8 +5,8 @@ from helpers import specs_of
 from safetensors.numpy import load_file
 
 from fltest.audit.outcomes import describe
-from fltest.commands.selftest import FAULTS, KNOBS_FOR, PLANTED_IN, found_for
-from fltest.frameworks.planted import faults
+from fltest.commands.selftest import FAULTS, KNOBS_FOR, PLANTED_IN, found_for, planted_cases
+from fltest.frameworks.planted import faults, flower, nvflare
 
 
 def found(record):
@@ -15,11 +15,10 @@ def found(record):
 
 
 def test_the_selftest_plants_every_fault():
-    assert list(FAULTS) == list(faults.FAULTS)
+    assert list(FAULTS) == [*faults.FAULTS, *flower.OWN_FAULTS, *nvflare.OWN_FAULTS]
 
 
-@pytest.mark.parametrize("framework", PLANTED_IN)
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("framework", "fault"), planted_cases())
 def test_a_planted_fault_is_found_and_named(cell, framework, fault):
     model = "LeNetBN" if "buffer" in fault or "swapped" in fault else "MLP"
     keys = {"model_name": model, "num_rounds": 3, **KNOBS_FOR.get(fault, {})}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from fltest._base.arrays import Weights, is_float, map_floats
 from fltest._base.errors import FLTestError
+from fltest.config.spec import RunSpec, per_round
 from fltest.federation.facade import Federation
 
 Replies = list[tuple[Weights, float]]
+Patches = Callable[[], list[AbstractContextManager[Any]]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Memory:
 
     models: dict[int, Weights]
     replies: list[Replies]
-    batch_size: int
+    spec: RunSpec
 
     @property
     def model(self) -> Weights:
@@ -51,6 +54,11 @@ class Fault:
     task: Callable[[Task, Memory], Task] = _same
     replies: Callable[[Replies, Memory], Replies] = _same
     aggregate: Callable[[Weights, Memory], Weights] = _same
+    sample: Callable[[list[int], Memory], list[int]] = _same  # the sampler's choice
+    called: Callable[[list[int], Memory], list[int]] = _same  # who is sent the task
+    without_replies: Callable[[Weights, Memory], Weights] = _same
+    evaluated: Callable[[Weights, Memory], Weights] = _same
+    evaluation_weight: Callable[[float, Memory], float] = _same
     needs_shuffling: bool = False  # it shows only in the order that a user's implementation gets
 
 
@@ -91,10 +99,19 @@ def _with_nan(new: Weights, memory: Memory) -> Weights:
     return new | {name: new[name] * np.nan}
 
 
+def _one_replaced(clients: list[int], memory: Memory) -> list[int]:
+    others = [client for client in range(memory.spec.num_clients) if client not in clients]
+    return [*clients[:-1], others[0]] if others else clients
+
+
+def _shrunk(new: Weights, memory: Memory, count: int) -> Weights:
+    return map_floats(new, lambda name, array: array * len(memory.replies[-1]) / count)
+
+
 FAULTS = {
     "unweighted_mean": Fault(replies=_unweighted),
     "weighted_by_steps": Fault(
-        replies=lambda replies, memory: [(w, math.ceil(count / memory.batch_size)) for w, count in replies]
+        replies=lambda replies, memory: [(w, math.ceil(count / memory.spec.client_batch_size)) for w, count in replies]
     ),
     "counts_mispaired": Fault(replies=_mispaired),
     "client_dropped": Fault(replies=lambda replies, _: replies[:-1] or replies),
@@ -127,6 +144,15 @@ FAULTS = {
     "second_fault_later": Fault(
         replies=lambda replies, memory: replies[:-1] if memory.replies[1:] else _unweighted(replies, memory)
     ),
+    "sampled_with_replacement": Fault(sample=lambda clients, _: [*clients[:-1], clients[0]]),
+    "sample_too_small": Fault(sample=lambda clients, _: clients[:-1] or clients),
+    "sampler_takes_the_first": Fault(sample=lambda clients, _: list(range(len(clients)))),
+    "undrawn_client_called": Fault(called=_one_replaced),
+    "normalised_over_all_clients": Fault(aggregate=lambda new, memory: _shrunk(new, memory, memory.spec.num_clients)),
+    "normalised_over_failed_too": Fault(aggregate=lambda new, memory: _shrunk(new, memory, per_round(memory.spec))),
+    "zeroed_without_replies": Fault(without_replies=lambda model, _: map_floats(model, lambda name, array: 0 * array)),
+    "evaluation_unweighted": Fault(evaluation_weight=lambda weight, _: 1),
+    "stale_model_evaluated": Fault(evaluated=lambda model, memory: memory.model),
 }
 
 
@@ -134,22 +160,26 @@ class Planted:
     """A fault with its memory, as a framework's patches call it."""
 
     def __init__(self, fault: Fault, federation: Federation) -> None:
-        self._fault = fault
-        self._memory = Memory({}, [], federation.spec.client_batch_size)
+        self.fault = fault
+        self.memory = Memory({}, [], federation.spec)
 
     def start(self, rounds: int, initial: Weights) -> tuple[int, Weights]:
         """The number of rounds and the initial model, with the fault."""
-        return self._fault.rounds(rounds, self._memory), self._fault.initial(initial, self._memory)
+        return self.fault.rounds(rounds, self.memory), self.fault.initial(initial, self.memory)
 
     def deliver(self, task: Task) -> Task:
         """A client's task, with the fault."""
-        self._memory.models[task.round] = task.weights
-        return self._fault.task(task, self._memory)
+        self.memory.models[task.round] = task.weights
+        return self.fault.task(task, self.memory)
+
+    def evaluate(self, weights: Weights) -> Weights:
+        """The model that a client is to evaluate, with the fault."""
+        return self.fault.evaluated(weights, self.memory)
 
     def aggregate(self, replies: Replies, real: Callable[[Replies], Weights]) -> Weights:
         """The framework's own aggregate `real`, with the fault before and after it."""
-        self._memory.replies.append(replies)
-        return self._fault.aggregate(real(self._fault.replies(replies, self._memory)), self._memory)
+        self.memory.replies.append(replies)
+        return self.fault.aggregate(real(self.fault.replies(replies, self.memory)), self.memory)
 
 
 def as_backend(name: str, plant_and_run: Callable[[Planted, Federation], None]) -> Callable[[Federation], None]:
@@ -158,9 +188,21 @@ def as_backend(name: str, plant_and_run: Callable[[Planted, Federation], None]) 
         raise AttributeError(name)
 
     def run(federation: Federation) -> None:
-        if federation.spec.engine != "inprocess":
-            raise FLTestError("a planted fault needs `engine: inprocess`: patches do not reach a simulator's clients")
         federation._cell.shuffles_replies = FAULTS[name].needs_shuffling
         plant_and_run(Planted(FAULTS[name], federation), federation)
 
-    return run
+    return patched(list, run)
+
+
+def patched(patches: Patches, run: Callable[[Federation], None]) -> Callable[[Federation], None]:
+    """That backend under these patches."""
+
+    def run_patched(federation: Federation) -> None:
+        if federation.spec.engine != "inprocess":
+            raise FLTestError("a planted fault needs `engine: inprocess`: patches do not reach a simulator's clients")
+        with ExitStack() as stack:
+            for one in patches():
+                stack.enter_context(one)
+            run(federation)
+
+    return run_patched
