@@ -4,11 +4,22 @@ examples(examples, turn) -> Examples          the data to train on
 update(trained, received, turn) -> Weights    the model to send
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from fltest._base.arrays import Weights
 from fltest._base.model import Model
+
+
+class Spread(NamedTuple):
+    """By coordinate, of the models that a round's `size` honest clients train."""
+
+    mean: Weights
+    deviation: Weights
+    size: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +33,11 @@ class Turn:
     num_classes: int
     rng: "np.random.Generator"
     _clients_per_round: int | None = None
+    _weight: int = 1  # that the client will claim; known once it has trained
+    _peers: Callable[[], Sequence[int]] = tuple  # the clients whose replies will count
+    _honest: Callable[[], Spread] | None = None
+    _metrics: dict[str, float] = field(default_factory=dict)  # for a hook to add to
+    _seed: int = 0  # the run's
 
 
 @dataclass(frozen=True, kw_only=True)

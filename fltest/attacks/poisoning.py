@@ -30,13 +30,11 @@ class LabelFlip(Params):
         return Examples(examples.x, classes[examples.y])
 
 
-class Backdoor(Params):
-    """A share of the examples gets a bottom-right patch and the target label."""
+class Trigger(Params):
+    """A bottom-right patch that is to make the model answer `target_label`."""
 
     target_label: Natural = 0
-    infection_rate: Share = 0.3
     patch_size: Annotated[Count, Field(le=32)] = 4
-    patch_value: float = 1.0
 
     def clash(self, facts: RunFacts) -> str | None:
         if not facts.has_images:
@@ -48,8 +46,15 @@ class Backdoor(Params):
     def patched(self, images: np.ndarray) -> np.ndarray:
         """A copy of the images with the trigger on each."""
         images = images.copy()
-        images[..., -self.patch_size :, -self.patch_size :] = self.patch_value
+        images[..., -self.patch_size :, -self.patch_size :] = getattr(self, "patch_value", 1.0)
         return images
+
+
+class Backdoor(Trigger):
+    """A share of the examples gets the patch and the target label."""
+
+    infection_rate: Share = 0.3
+    patch_value: float = 1.0
 
     def examples(self, examples: Examples, turn: Turn) -> Examples:
         x, y = examples.x.copy(), examples.y.copy()

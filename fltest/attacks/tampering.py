@@ -1,6 +1,11 @@
 """Attacks on the model that a client sends: u is what it trained, g what it received."""
 
-from fltest._base.arrays import Weights, add_noise, scale_update
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fltest._base.arrays import Weights, add_noise, float_names, scale_update
 from fltest._base.hooks import Params, RunFacts, Turn
 from fltest._base.model import Count, Natural, NonNegative
 
@@ -40,3 +45,25 @@ class ModelReplacement(Params):
         undiluted = min(turn.num_clients / turn.num_attackers, turn._clients_per_round or turn.num_clients)
         scale = undiluted if self.scale is None else self.scale
         return scale_update(trained, received, scale)
+
+
+class NotANumber(Params):
+    """u with NaN in place of `count` values of its largest tensor."""
+
+    count: Count = 1
+
+    def update(self, trained: Weights, received: Weights, turn: Turn) -> Weights:
+        name = max(float_names(trained), key=lambda name: trained[name].size)
+        spoilt = trained[name].copy()
+        spoilt.flat[turn.rng.permutation(spoilt.size)[: self.count]] = np.nan
+        return trained | {name: spoilt}
+
+
+class InflatedCount(Params):
+    """u, with `factor` times as many examples as it has."""
+
+    factor: Annotated[float, Field(gt=0, le=1e12)] = 100.0
+
+    def claimed(self, count: int) -> int:
+        """The count that it sends."""
+        return max(1, round(count * self.factor))

@@ -17,6 +17,7 @@ RELATIONS = {
     "attack_strength": (None, "non_increasing"),
     "dp_noise": ("defense.sigma", "non_increasing"),
     "has_effect": (None, None),
+    "secagg_lossless": ("defense.seed", None),
 }
 _DIRECTIONS = {
     **dict.fromkeys(["increase", "increasing", "rise", "up"], "non_decreasing"),
@@ -76,6 +77,12 @@ class Relation(Model):
     tolerance: NonNegative = 0.05
     expect: Annotated[str, OneOf("direction", ["non_decreasing", "non_increasing"], _DIRECTIONS)] | None = None
     frameworks: Annotated[str, OneOf("choice of frameworks", ["first", "all"])] = "first"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lossless_means_equal_weights(cls, data: Any) -> Any:
+        named = OneOf("relation", RELATIONS).find(str(data.get("relation"))) if isinstance(data, dict) else None
+        return {"metric": "gm_weight_sum", "tolerance": 0, **data} if named == "secagg_lossless" else data
 
     @model_validator(mode="after")
     def _names_a_parameter(self) -> Self:

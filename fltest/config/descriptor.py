@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from fltest.config.spec import RunSpec
 
 # What a config may ask of a backend beyond rounds of every client. One that lacks it is refused before training.
-ABILITIES = ("clients_per_round", "failure_rate", "federated")
+ABILITIES = ("clients_per_round", "failure_rate", "federated", "fldetector")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """What a cell is given."""
 
-from fltest.config.spec import RunSpec
+from fltest.config.spec import RunSpec, detector_of
 from fltest.records.stored import FORMAT_VERSION, Record
 
 
@@ -19,4 +19,4 @@ class Job(Record):
     @property
     def records_arrays(self) -> bool:
         """Without a reader for them, the trace holds only who trained."""
-        return self.audit or self.keep_trace
+        return self.audit or self.keep_trace or detector_of(self.spec) is not None

@@ -26,7 +26,7 @@ MODELS = ("MLP", "LeNet", "ConvNet", "LeNetBN", "ResNet18")
 MODELS_WITH_BUFFERS = ("LeNetBN", "ResNet18")
 DISTRIBUTIONS = ("iid", "dirichlet", "pathological")
 FAILURE_KINDS = ("error", "missing_tensor", "wrong_shape")
-METRIC_GROUPS = ("per_client", "federated")
+METRIC_GROUPS = ("per_client", "federated", "detection")
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from fltest.config.knobs import METRIC_GROUPS
 from fltest.config.spec import RunSpec
+from fltest.defenses import DEFENSES
 
-# The attack or the entry of `metrics` that a run needs for each; None where every run has it.
+# The attack, the defense or the entry of `metrics` that a run needs for each; None where every run has it.
 METRICS = {
     "accuracy": None,
     "loss": None,
@@ -12,6 +13,9 @@ METRICS = {
     "per_client_acc_min": "per_client",
     "federated_accuracy": "federated",
     "federated_loss": "federated",
+    "detection_fnr": "detection",
+    "detection_fpr": "detection",
+    "secagg_mask_to_update_ratio": "secure_aggregation",
     "attack_success_rate": "backdoor",
     "reconstruction_mse": "dlg",
     "reconstruction_psnr": "dlg",
@@ -24,7 +28,8 @@ METRICS = {
 def missing_metric(spec: RunSpec, metric: str) -> str | None:
     """Why this run would not produce the metric, if it would not."""
     needed = METRICS[metric]
-    if needed is None or needed in (*spec.metrics, *(attack.name for attack in spec.attacks)):
+    names = [*spec.metrics, *(entry.name for entry in (*spec.attacks, *spec.defenses))]
+    if needed is None or any(name == needed or name.endswith(f"_{needed}") for name in names):  # any kind of backdoor
         return None
-    key = "metrics" if needed in METRIC_GROUPS else "attacks"
+    key = "metrics" if needed in METRIC_GROUPS else "defenses" if needed in DEFENSES else "attacks"
     return f"the run {spec.run_name} cannot produce {metric}; add {needed} to its {key}"

@@ -7,13 +7,14 @@ from typing import Any
 
 from fltest._base.errors import FLTestError
 from fltest._base.hooks import RunFacts
+from fltest.attacks.colluding import Colluding
 from fltest.config.apps import APP_KNOBS, DEFAULT_NODES, RUN_CONFIG, app_name, describe_app, typed_run_config
 from fltest.config.backends import backend_named, backends
 from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import describe_dataset
 from fltest.config.knobs import KNOBS, MODELS, samples
 from fltest.config.schema import Config, Run
-from fltest.config.spec import RunSpec, abilities_needed, per_round, why_no_diff
+from fltest.config.spec import RunSpec, abilities_needed, detector_of, per_round, why_no_diff
 from fltest.defenses import SERVER_DEFENSES
 
 # The fuzzable knobs that `clashes` reads; whether a combination can run depends on these alone.
@@ -151,7 +152,13 @@ def clashes(spec: RunSpec) -> Iterator[str]:
                 reason.replace("num_clients", "clients_per_round") if key == "strategy" and samples(spec) else reason
             )
             yield f"{key}: {entry.name} cannot run: {counted}"
+    if detector_of(spec) and samples(spec):
+        yield "defenses: fldetector compares each client's updates in successive rounds, so it needs all in each"
+    if detector_of(spec) and spec.strategy.name == "secure_aggregation":
+        yield "defenses: fldetector needs each client's update, which secure_aggregation hides"
     for attack in spec.attacks:
+        if isinstance(attack.built_in(), Colluding) and len(attack.target_clients or ()) in (0, spec.num_clients):
+            yield f"attacks: {attack.name} hides among honest clients; name some, not all, in target_clients"
         if attack.target_clients and attack.target_clients[-1] >= spec.num_clients:
             yield (
                 f"attacks: {attack.name}: target_clients has {attack.target_clients[-1]}, "

@@ -11,6 +11,7 @@ from fltest.config.backends import backend_named, backends, has_engines
 from fltest.config.descriptor import Engine
 from fltest.config.hunts import BY_LAWS, Hunt
 from fltest.config.knobs import DEFAULTS, KNOBS, Knobs, samples, written
+from fltest.defenses import FLDetector
 
 
 class RunSpec(Knobs):
@@ -106,12 +107,18 @@ def per_round(spec: RunSpec) -> int:
     return spec.clients_per_round or spec.num_clients
 
 
+def detector_of(spec: RunSpec) -> FLDetector | None:
+    """The defense that excludes clients, if the spec has it."""
+    return next((FLDetector(**entry.params) for entry in spec.defenses if entry.name == "fldetector"), None)
+
+
 def abilities_needed(spec: RunSpec) -> list[str]:
     """What the spec asks of a backend beyond rounds of every client."""
     asked = {
         "clients_per_round": samples(spec),
         "failure_rate": spec.failure_rate > 0,
         "federated": "federated" in spec.metrics,
+        "fldetector": detector_of(spec) is not None,
     }
     return [name for name in asked if asked[name]]
 

@@ -14,8 +14,9 @@ from fltest._base.arrays import Weights
 from fltest._base.rounds import Reply
 from fltest.audit.failures import is_clear_stop
 from fltest.config.job import Job
-from fltest.config.spec import code_references
+from fltest.config.spec import code_references, detector_of
 from fltest.federation.context import Context
+from fltest.federation.detection import Detector
 from fltest.federation.imports import ImportWatcher
 from fltest.federation.server import RoundCloser
 from fltest.federation.status import CellStatus
@@ -49,13 +50,28 @@ class CellContext(Context):
         return Trace(self.scratch / TRACE_FOLDER)
 
     def _metrics_of(self, model: Weights, round: int) -> Metrics:
-        return self.task.evaluate(self.shared.whole(model, {}), round)
+        detection = self._detector.metrics() if "detection" in self.spec.metrics else {}
+        return {**self.task.evaluate(self.shared.whole(model, {}), round), **detection}
+
+    @cached_property
+    def _detector(self) -> Detector:
+        return Detector(self.spec, self.shared.layout.trainable)
+
+    def excluded(self) -> set[int]:
+        if not detector_of(self.spec):
+            return set()
+        if self._detector.is_due(round := self.open_round()):
+            self._detector.look_at(round, self._closer.model, self._trace.replies(round))
+        self.note(excluded=sorted(self._detector.found))
+        return self._detector.found
 
     def start_trace(self) -> None:
         """Record the initial model, and what the spec asks of every round."""
         write_start(self.scratch / TRACE_FOLDER, self.header(), self.shared.initial)
         for warning in self.task.warnings:
             self.add_warning(warning)
+        if (detector := detector_of(self.spec)) and detector.start_round > self.spec.num_rounds:
+            self.add_warning(f"fldetector starts in round {detector.start_round}, which this run never reaches")
         if self.shared.local and "federated" not in self.spec.metrics:
             self.add_warning(
                 "accuracy and loss are measured with the initial local tensors; add `metrics: [federated]`"

@@ -12,7 +12,7 @@ from fltest.audit.auditor import Auditor
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
 from fltest.records.cells import ARRAYS_FOLDER, KEPT_FOLDER, Metrics
-from fltest.trace.format import round_folder
+from fltest.trace.format import ReplyEntry, round_folder
 from fltest.trace.reader import Trace
 from fltest.trace.writer import write_aggregate, write_failing_round
 
@@ -23,7 +23,7 @@ class RoundCloser:
     def __init__(self, job: Job, trace: Trace, status: CellStatus, evaluate: Callable[[Weights, int], Metrics]) -> None:
         self._job, self._trace, self._status, self._evaluate = job, trace, status, evaluate
         self._auditor = Auditor(job.spec.strategy.definition(job.spec.base_dir), trace.initial, trace.header)
-        self._model = trace.initial
+        self.model = trace.initial
         self._client_metrics: dict[str, float] = {}
 
     def close(self, number: int, model: Weights) -> None:
@@ -33,7 +33,7 @@ class RoundCloser:
         if job.records_arrays:
             write_aggregate(trace.folder, number, model)
         if job.audit:
-            self._audit(trace.round(number, self._model))
+            self._audit(trace.round(number, self.model))
             self._auditor.audit.seconds += time.perf_counter() - start + sum(entry.seconds for _, entry in entries)
             self._status.save_audit(self._auditor.audit)
         if absence := check_participation(number, trace.deliveries(entries), trace.drawn(number)):
@@ -41,9 +41,8 @@ class RoundCloser:
         federated = {f"federated_{name}": value for name, value in trace.round_entry(number).reported.items()}
         if not job.keep_trace:
             shutil.rmtree(round_folder(trace.folder, number))
-        self._model = model
-        for _, entry in entries:
-            self._client_metrics |= entry.metrics
+        self.model = model
+        self._client_metrics |= _weighted_means([entry for _, entry in entries if entry.status == "ok"])
         self._status.add_round(number, {**self._evaluate(model, number), **federated, **self._client_metrics})
 
     def _audit(self, round: Round) -> None:
@@ -51,3 +50,13 @@ class RoundCloser:
         finding = self._auditor.audit.finding
         if finding and finding.round == round.number:
             write_failing_round(self._trace.folder.parent / KEPT_FOLDER / ARRAYS_FOLDER, round, self._auditor.expected)
+
+
+def _weighted_means(entries: list[ReplyEntry]) -> dict[str, float]:
+    """Of each metric, over the clients that have it."""
+    means = {}
+    for name in dict.fromkeys(name for entry in entries for name in entry.metrics):
+        having = [entry for entry in entries if name in entry.metrics]
+        total = sum(entry.weight for entry in having)
+        means[name] = sum(entry.metrics[name] * (entry.weight / total) for entry in having)
+    return means

@@ -1,11 +1,16 @@
 """Classifying images or flat features with a torch model, with the spec's attacks and defenses around it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from fltest._base.arrays import Examples, Weights, conform, only
+import numpy as np
+
+from fltest._base.arrays import Examples, Weights, conform, digest, only, update_of
+from fltest._base.hooks import Spread
 from fltest._base.rounds import Layout
 from fltest._base.seeds import derive_rng
 from fltest.attacks import GradientInversion
@@ -14,7 +19,7 @@ from fltest.records.cells import RECONSTRUCTION_FILE, Metrics
 from fltest.strategies._definition import Work
 from fltest.tasks.data import Data
 from fltest.tasks.evaluation import evaluate
-from fltest.tasks.hooks import apply_to_examples, apply_to_update, hooks_for
+from fltest.tasks.hooks import apply_to_examples, apply_to_update, claimed_count, hooks_for
 from fltest.tasks.inversion import invert
 from fltest.tasks.learner import Learner, TrainingSettings
 from fltest.tasks.task import Assignment, Trained
@@ -31,6 +36,7 @@ class ClassificationTask:
         self.initial = self._learner.initial
         self.layout = Layout(self._learner.dtypes, self._learner.trainable)
         self.tied_to: Mapping[str, str] = self._learner.tied_to
+        self._last_spread: tuple[object, Spread] | None = None
         self.warnings = [f"{name} is no tensor, so it is not federated" for name in self._learner.unsent[:1]]
 
     def train(self, assignment: Assignment) -> Trained:
@@ -45,11 +51,37 @@ class ClassificationTask:
             examples, settings, derive_rng(spec.seed, "training", client, round), assignment.correction
         )
         trained, shared = learner.weights(), [name for name in start if name not in assignment.local]
+        weight, metrics = claimed_count(hooks, len(examples.y)), dict[str, float]()
+        known: dict[str, Any] = {"_weight": weight, "_peers": assignment.peers, "_metrics": metrics}
+        hooks = [
+            replace(one, turn=replace(one.turn, **known, _honest=partial(self._honest, assignment, one.targets)))
+            for one in hooks
+        ]
         trained |= apply_to_update(hooks, only(trained, shared), only(start, shared))
-        metrics = self._invert_gradient(client, round, examples, start, trained, settings.lr * steps)
+        metrics |= self._invert_gradient(client, round, examples, start, trained, settings.lr * steps)
         used = {**asdict(settings), "device": learner.parameters[0].device.type}
         momentum = spec.client_momentum if spec.optimizer == "SGD" else 0.0
-        return Trained(trained, len(examples.y), used, Work(steps, settings.lr, momentum, loss), metrics)
+        return Trained(trained, weight, used, Work(steps, settings.lr, momentum, loss), metrics)
+
+    def _honest(self, assignment: Assignment, attackers: Collection[int]) -> Spread:
+        """Their training is done again here, since clients may run in any order and in any process."""
+        honest = [client for client in assignment.peers() if client not in attackers]
+        key = assignment.round, honest, digest(assignment.model)
+        if self._last_spread is None or self._last_spread[0] != key:
+            start = conform(assignment.model, self.initial)
+            sums, squares = ({name: np.zeros(array.shape) for name, array in start.items()} for _ in range(2))
+            for client in honest:
+                self._learner.load(start)
+                rng = derive_rng(self._spec.seed, "training", client, assignment.round)
+                self._learner.train(self._data.shard(client), TrainingSettings(**assignment.told), rng)
+                for name, array in self._learner.weights().items():
+                    step = update_of(array, start[name])
+                    sums[name] += step / len(honest)
+                    squares[name] += step**2 / len(honest)
+            mean = {name: start[name] + sums[name] for name in start}
+            deviation = {name: np.sqrt(np.maximum(squares[name] - sums[name] ** 2, 0)) for name in start}
+            self._last_spread = key, Spread(mean, deviation, len(honest))
+        return self._last_spread[1]
 
     def evaluate_on(self, client: int, model: Weights) -> tuple[dict[str, float], int]:
         """The metrics of a model on one client's held-out examples, and their number."""

@@ -3,7 +3,8 @@
 import numpy as np
 
 from fltest._base.arrays import Examples, Weights, conform, digest, float_names
-from fltest.attacks import Backdoor, MembershipInference
+from fltest.attacks import MembershipInference
+from fltest.attacks.poisoning import Trigger
 from fltest.config.spec import RunSpec
 from fltest.records.cells import Metrics
 from fltest.tasks.data import Data
@@ -29,7 +30,7 @@ def evaluate(weights: Weights, round: int, spec: RunSpec, learner: Learner, data
     }
     # In reverse, so that of two attacks of a kind the first is the one measured.
     for attack in (entry.built_in() for entry in reversed(spec.attacks)):
-        if isinstance(attack, Backdoor):
+        if isinstance(attack, Trigger):
             others = data.test.x[data.test.y != attack.target_label]
             patched = Examples(attack.patched(others), np.full(len(others), attack.target_label))
             metrics["attack_success_rate"] = float(learner.score(patched)[0].mean())

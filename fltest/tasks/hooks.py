@@ -1,5 +1,6 @@
 """The attacks and defenses that act on one client, in order."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from fltest._base.arrays import Examples, Weights, conform, copied, layout_probl
 from fltest._base.errors import FLTestError
 from fltest._base.hooks import Turn
 from fltest._base.seeds import derive_rng
+from fltest.attacks import CroppedBackdoor, InflatedCount
 from fltest.config.choices import Choice
 from fltest.config.spec import RunSpec
 
@@ -21,6 +23,7 @@ class Hook:
     name: str
     actor: Any
     turn: Turn
+    targets: Collection[int]
 
 
 def hooks_for(spec: RunSpec, client: int, round: int) -> list[Hook]:
@@ -38,8 +41,9 @@ def hooks_for(spec: RunSpec, client: int, round: int) -> list[Hook]:
                     num_classes=spec.num_classes,
                     rng=derive_rng(spec.seed, kind, place, str(entry.params.get("seed", 0)), client, round),
                     _clients_per_round=spec.clients_per_round,
+                    _seed=spec.seed,
                 )
-                hooks.append(Hook(entry.name, _actor(entry, spec.base_dir), turn))
+                hooks.append(Hook(entry.name, _actor(entry, spec.base_dir), turn, targets))
     return hooks
 
 
@@ -60,6 +64,14 @@ def apply_to_examples(hooks: list[Hook], examples: Examples) -> Examples:
             x, y = hook.actor.examples(Examples(examples.x.copy(), examples.y.copy()), hook.turn)
             examples = Examples(np.ascontiguousarray(x, np.float32), np.ascontiguousarray(y, np.int64))
     return examples
+
+
+def claimed_count(hooks: list[Hook], count: int) -> int:
+    """The number of examples that the client says it has."""
+    for hook in hooks:
+        if isinstance(hook.actor, InflatedCount | CroppedBackdoor):
+            count = hook.actor.claimed(count)
+    return count
 
 
 def apply_to_update(hooks: list[Hook], trained: Weights, received: Weights) -> Weights:

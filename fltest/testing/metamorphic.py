@@ -1,11 +1,13 @@
 """Metamorphic testing: how a metric, or the weights, must respond as one parameter moves."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fltest.config.labels import show
 from fltest.config.sweeps import Sweep
+from fltest.defenses.masking import ROUNDING, UNMASKED_SUM
 from fltest.records.reports import Outcome, RunResult, Status
 from fltest.testing.values import exceeds, unusable, value_of
 
@@ -28,7 +30,9 @@ def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
     elif problem := unusable(runs, relation.metric):
         evidence["cause"], detail = problem
     else:
-        detail, breaches = (_effect if relation.relation == "has_effect" else _trend)(sweep, runs)
+        detail, breaches = {"has_effect": _effect, "secagg_lossless": _lossless}.get(relation.relation, _trend)(
+            sweep, runs
+        )
         if breaches:
             evidence["cause"] = relation.relation
             detail += "\n" + "\n".join(breaches)
@@ -66,3 +70,20 @@ def _effect(sweep: Sweep, runs: Sequence[RunResult]) -> tuple[str, list[str]]:
         if one == other
     ]
     return f"{len(points)} values give {len({mark for _, mark in points})} different model(s)", breaches
+
+
+def _lossless(sweep: Sweep, runs: Sequence[RunResult]) -> tuple[str, list[str]]:
+    relation = sweep.relation
+    results = [value_of(run, relation.metric) for run in runs]
+    detail = f"{relation.metric} varies by {max(results) - min(results):.3g} (tol={relation.tolerance:g})"
+    if not exceeds(max(results), min(results), relation.tolerance):
+        return detail, []
+    if all(_masks_cancelled(metrics) for run in runs for metrics in run.history.values()):
+        return f"{detail}, by rounding alone: each round's model is the mean of the unmasked ones", []
+    return detail, ["the result depends on the masks, which cancel only in an example-weighted mean of all replies"]
+
+
+def _masks_cancelled(metrics: Mapping[str, Any]) -> bool:
+    numbers = [metrics.get(name) for name in ("gm_weight_sum", UNMASKED_SUM, ROUNDING)]
+    found, unmasked, rounding = (math.nan if number is None else number for number in numbers)
+    return abs(found - unmasked) <= rounding

@@ -9,11 +9,12 @@ import yaml
 from fltest.config.knobs import DEFAULTS, MODELS, MODELS_WITH_BUFFERS, written
 from fltest.config.schema import Config, written_run
 from fltest.config.spec import RunSpec
+from fltest.defenses import NormClip
 from fltest.records.reports import Pitfall
 
-NAIVE_ATTACKS = {"gaussian", "label_flip", "sign_flip"}
+NAIVE_ATTACKS = {"gaussian", "label_flip", "sign_flip", "nan", "inflated_count"}
 PRIVACY_ATTACKS = {"dlg", "membership_inference"}
-STRONG_ATTACKS = {"backdoor", "model_replacement"}
+STRONG_ATTACKS = {"backdoor", "model_replacement", "little_is_enough", "little_is_enough_cropped_backdoor"}
 MNIST_LIKE = {"mnist", "fashion_mnist", "fashion_mnist_mini"}
 
 
@@ -86,7 +87,8 @@ def _threats(specs: Sequence[RunSpec]) -> Iterator[_Found]:
     blunting = [
         spec
         for spec in attacked
-        if spec.strategy.definition().clips or any(defense.built_in() for defense in spec.defenses)
+        if spec.strategy.definition().clips
+        or any(isinstance(defense.built_in(), NormClip) for defense in spec.defenses)
     ]
     if blunting and not any(spec.strategy.definition().is_robust for spec in attacked):
         message = "only clipping or noise faces a strong attack; they blunt it, and a robust rule can reject it"

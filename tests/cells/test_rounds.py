@@ -1,9 +1,11 @@
 """Sampling, failures, evaluation on the clients and their state, through each framework's own code."""
 
 import pytest
-from helpers import specs_of
+from helpers import TINY, config_of, made_up_run, specs_of
 
 from fltest import ConfigError
+from fltest.config.sweeps import sweeps_of
+from fltest.testing.metamorphic import check_sweep
 
 FRAMEWORKS = ["flwr", "flwr_legacy", "nvflare"]
 SAMPLED = {"num_clients": 12, "clients_per_round": 5, "num_rounds": 3}
@@ -120,3 +122,48 @@ def test_a_pattern_that_matches_no_tensor_is_named(cell):
 def test_a_backend_that_cannot_sample_is_refused_before_training():
     with pytest.raises(ConfigError, match="cannot run with clients_per_round"):
         specs_of(**SAMPLED, runs=["misbehave.py:adds_junk"])
+
+
+DETECTED = {
+    "num_clients": 8,
+    "num_rounds": 7,
+    "data_distribution": "iid",
+    "attacks": [{"name": "gaussian", "params": {"sigma": 0.01}, "target_clients": [2, 5]}],
+    "defenses": [{"name": "fldetector", "params": {"window_size": 3, "start_round": 5}}],
+    "metrics": ["detection"],
+}
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("strategy", ["fedavg", "trimmed_mean"])
+def test_fldetector_excludes_the_attackers_before_the_frameworks_rule(cell, framework, strategy):
+    record = cell(framework, **DETECTED, strategy=strategy)
+    assert_passes(record)
+    assert [(one["detection_fnr"], one["detection_fpr"]) for one in record.history.values()] == [(1, 0)] * 4 + [
+        (0, 0)
+    ] * 3
+    assert sums(record) == pytest.approx(sums(cell(**DETECTED, strategy=strategy, audit=False)), abs=1e-2)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_masks_colluders_and_an_inflated_count_agree_with_the_reference(cell, framework):
+    attacks = {"little_is_enough": [0, 1], "little_is_enough_cropped_backdoor": [2, 3], "inflated_count": [4]}
+    keys = {
+        **SAMPLED,
+        "failure_rate": 0.2,
+        "attacks": [{"name": name, "target_clients": some} for name, some in attacks.items()],
+    }
+    record = cell(framework, **keys, defenses=["secure_aggregation"])
+    assert_passes(record)
+    assert sums(record) == pytest.approx(sums(cell(**keys)), abs=1e-2)
+    assert record.final["secagg_mask_to_update_ratio"] > 1
+    assert "attack_success_rate" in record.final
+
+
+@pytest.mark.parametrize(("strategy", "status"), [("fedavg", "PASS"), ("median", "FAIL")])
+def test_masks_are_lossless_under_a_mean_and_not_under_a_median(cell, strategy, status):
+    testing = {"metamorphic": [{"relation": "secagg_lossless", "values": [1, 2]}]}
+    config = config_of(**TINY, strategy=strategy, defenses=["secure_aggregation"], runs=["flwr"], testing=testing)
+    (sweep,) = sweeps_of(config, config.testing.metamorphic[0])
+    runs = [made_up_run().model_copy(update=dict(cell.of_spec(spec))) for spec in sweep.specs]
+    assert check_sweep(sweep, runs).status == status
