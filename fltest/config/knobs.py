@@ -38,6 +38,7 @@ class Knob:
     fuzz: bool = False
     scope: Literal["experiment", "cell", "machine"] = "experiment"
     matters: Callable[[Any], bool] = lambda spec: True
+    is_switch: bool = False  # a run that does not name it has it off, which sets it apart from one that does
 
 
 def samples(spec: Any) -> bool:
@@ -75,14 +76,17 @@ class Knobs(Model):
         Knob(f"{', '.join(MODELS)}, or my_models.py:build", fuzz=True),
     ] = "LeNet"
     num_clients: Annotated[Count, Knob("clients in the federation", fuzz=True)] = 10
-    clients_per_round: Annotated[Count | None, Knob("drawn for each round; null is all", True, matters=samples)] = None
+    clients_per_round: Annotated[
+        Count | None, Knob("drawn for each round; null is all", True, matters=samples, is_switch=True)
+    ] = None
     sampler: Annotated[
         str,
         OneOf("sampler", ["seeded", "framework"]),
         Knob("seeded (one schedule for all backends) or framework (its own draw trains)", True, matters=samples),
     ] = "seeded"
     failure_rate: Annotated[
-        Share, Knob("the chance that a drawn client fails", fuzz=True, matters=lambda s: s.failure_rate > 0)
+        Share,
+        Knob("the chance that a drawn client fails", fuzz=True, matters=lambda s: s.failure_rate > 0, is_switch=True),
     ] = 0.0
     failure_kind: Annotated[
         str,
@@ -108,7 +112,12 @@ class Knobs(Model):
         tuple[str, ...],
         BeforeValidator(as_list),
         AfterValidator(lambda names: tuple(sorted(set(names)))),
-        Knob("names or patterns of tensors that stay on the clients", True, matters=lambda s: bool(s.local_tensors)),
+        Knob(
+            "names or patterns of tensors that stay on the clients",
+            True,
+            matters=lambda s: bool(s.local_tensors),
+            is_switch=True,
+        ),
     ] = ()
     reply_order: Annotated[
         str,
@@ -142,6 +151,7 @@ class Knobs(Model):
             True,
             "cell",
             lambda s: s.transfer != "full" and backend_named(s.framework)._has_transfers,
+            is_switch=True,
         ),
     ] = "full"
     timeout: Annotated[

@@ -9,6 +9,7 @@ from fltest.config.knobs import DEFAULTS, KNOBS, written
 Params = dict[str, Any]
 _IN_EVERY_LABEL = ("dataset", "data_distribution", "model_name", "num_clients", "num_rounds")
 _OF_ONE_CELL = [name for name, knob in KNOBS.items() if knob.scope != "experiment"]
+_SWITCHES = {name for name, knob in KNOBS.items() if knob.is_switch}
 
 
 def show(value: Any) -> str:
@@ -25,12 +26,12 @@ def show(value: Any) -> str:
 
 
 def varying_knobs(settings: Sequence[Params]) -> list[str]:
-    """A knob is absent from the settings of a run on which it has no effect."""
+    """A knob is absent from the settings of a run on which it has no effect, or which has it switched off."""
     of_apps = (name for params in settings if "app" in params for name in params)
     return [
         name
         for name in dict.fromkeys([*KNOBS, *of_apps])
-        if len({show(params[name]) for params in settings if name in params}) > 1
+        if len({show(params.get(name)) for params in settings if name in params or name in _SWITCHES}) > 1
     ]
 
 

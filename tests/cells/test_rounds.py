@@ -4,6 +4,8 @@ import pytest
 from helpers import TINY, config_of, made_up_run, specs_of
 
 from fltest import ConfigError
+from fltest.config.labels import Labeller
+from fltest.config.spec import effective_settings
 from fltest.config.sweeps import sweeps_of
 from fltest.testing.metamorphic import check_sweep
 
@@ -167,3 +169,14 @@ def test_masks_are_lossless_under_a_mean_and_not_under_a_median(cell, strategy, 
     (sweep,) = sweeps_of(config, config.testing.metamorphic[0])
     runs = [made_up_run().model_copy(update=dict(cell.of_spec(spec))) for spec in sweep.specs]
     assert check_sweep(sweep, runs).status == status
+
+
+def test_a_run_with_a_knob_switched_off_has_a_label_of_its_own():
+    specs = specs_of(**TINY, failure_rate=[0, 0.2], clients_per_round=[None, 2], runs=["reference"])
+    settings = [effective_settings(spec) for spec in specs]
+    assert len(set(map(Labeller(settings), settings))) == 4
+
+
+def test_noise_without_any_clipping_is_said_to_be_all_that_was_tested(cell):
+    record = cell(strategy={"name": "local_dp", "params": {"clip_norm": 100, "sensitivity": 0.001}})
+    assert [text for text in record.audit.warnings if "tests only its noise" in text]
