@@ -20,12 +20,13 @@ class Warnings:
         self._may_be_idle = (
             type(strategy) is not FedAvg and strategy.differs_from_fedavg and not strategy.changes_clients
         )
-        self._was_idle = False
+        self._was_idle = self._has_noise = False
 
     def all(self) -> list[str]:
         """The warnings so far."""
         because = f": {self._strategy.when_idle}" if self._strategy.when_idle else ""
-        idle = f"the strategy's mean never differed from plain FedAvg, so this run does not test it{because}"
+        tested = "tests only its noise" if self._has_noise else "does not test it"
+        idle = f"the strategy's mean never differed from plain FedAvg, so this run {tested}{because}"
         return [*self._first.values(), *([idle] if self._may_be_idle and self._was_idle else [])]
 
     def of_types(self) -> list[str]:
@@ -55,6 +56,7 @@ class Warnings:
         if warning := self._strategy.warning(round):
             self._first.setdefault("definition", warning)
         if expected.noise:
+            self._has_noise = True
             step = comparison.flat(expected.value, floats) - comparison.flat(round.model, floats)
             if np.linalg.norm(step) < SIGMAS * expected.noise:
                 self._first.setdefault(
