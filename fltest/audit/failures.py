@@ -35,6 +35,7 @@ def wrong_layout(round: Round, initial: Weights) -> Finding | None:
     for reply in round.replies:
         if reply.status == "malformed" and shapes == {name: array.shape for name, array in reply.arrays.items()}:
             cause, message = "malformed_reply_counted", f"{message}, as in client {reply.client}'s malformed reply"
+            break
     if not round.result and all(reply.status != "ok" for reply in round.replies):
         cause, message = "model_lost", "no reply could be used, and the global model was replaced by an empty one"
     return Finding(

@@ -44,12 +44,13 @@ HOSTILE = {
     "no_weight": "no client with any example",
     "missing_tensor": "a reply that lacks a tensor",
     "wrong_shape": "a reply with a tensor of another shape",
+    "all_malformed": "a round in which every reply has a tensor of another shape",
 }
 # The features that not every backend can run, and what each asks of one.
 ABILITY_FOR = {
     "sampling": "clients_per_round",
     "evaluation": "federated",
-    **dict.fromkeys(["failure", "all_fail", "missing_tensor", "wrong_shape"], "failure_rate"),
+    **dict.fromkeys(["failure", "all_fail", "missing_tensor", "wrong_shape", "all_malformed"], "failure_rate"),
 }
 FEATURES = ORDINARY | HOSTILE
 BY_LAWS = "the laws"  # in place of a strategy's name

@@ -113,6 +113,8 @@ class _Builder:
         """One client fails in the last round, and with an error in the first too. All fail in the second."""
         if "all_fail" in self.features and round == 1:
             return "error"
+        if "all_malformed" in self.features and round == self.draft.rounds - 1:
+            return "wrong_shape"
         kind = next((kind for name, kind in _ONE_FAILS.items() if name in self.features), None)
         is_its_turn = round == self.draft.rounds - 1 or (kind == "error" and round == 0)
         return kind if kind and is_its_turn and client == 0 else None
