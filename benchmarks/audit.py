@@ -15,7 +15,9 @@ from harness import machine, write_config
 
 import fltest
 from fltest.commands.selftest import FAULTS, planted_cases, run_trials
+from fltest.config.choices import StrategyChoice
 from fltest.config.knobs import DISTRIBUTIONS, MODELS, MODELS_WITH_BUFFERS
+from fltest.config.labels import show
 from fltest.pipeline.invoke import Options
 from fltest.strategies import STRATEGIES
 
@@ -35,19 +37,14 @@ ON_CLIENTS = [
 def correct_strategies(framework: str, model: str) -> list[Any]:
     """What docs/findings.md leaves: the strategies that this framework computes as defined."""
     if not framework.startswith("flwr"):
-        return [*STRATEGIES, {"name": "fedadam", "params": {"bias_correction": True}}, *NOISY]
+        refused = ["quantization"] if framework == "nvflare" and model in MODELS_WITH_BUFFERS else []
+        named = [name for name in STRATEGIES if name not in refused]
+        return [*named, {"name": "fedadam", "params": {"bias_correction": True}}, *NOISY]
+    supplied = ["scaffold", "fednova", "percentile_privacy", "svt_privacy", "quantization"]
     if model in MODELS_WITH_BUFFERS:
-        return ["median", "trimmed_mean"] + (["fedavg", "fedprox"] if framework == "flwr" else [])
+        return ["median", "trimmed_mean", *supplied] + (["fedavg", "fedprox"] if framework == "flwr" else [])
     plain = ["fedavg", "fedprox", "fedavgm", "fedadagrad", "fedyogi", "median", "trimmed_mean", "fixed_clipping"]
-    plain += [
-        "scaffold",
-        "fednova",
-        "secure_aggregation",
-        "percentile_privacy",
-        "svt_privacy",
-        "quantization",
-        *ON_CLIENTS,
-    ]
+    plain += [*supplied, "secure_aggregation", *ON_CLIENTS]
     return [*plain, NOISY[0]] + (["krum", "bulyan"] if framework == "flwr_legacy" else ["qfedavg"])
 
 
@@ -56,7 +53,12 @@ def correct_odd_strategies(framework: str, model: str, possible: list[Any]) -> l
     if model.endswith(("odd_tensors", "lazy")) and framework != "reference":
         means = ["fedavg", "fedprox"] if framework != "flwr_legacy" else []
         return [strategy for strategy in possible if strategy in [*means, "median", "trimmed_mean"]]
-    return possible
+    own = "quantization" if framework == "nvflare" else "secure_aggregation"  # each is written for float32
+    return [strategy for strategy in possible if strategy != own or framework == "reference"]
+
+
+def is_defined(strategy: Any, clients: int) -> bool:
+    return not StrategyChoice.model_validate(strategy).definition().too_few(clients)
 
 
 def correct_run(seed: int, most_fits: int = 300) -> dict[str, Any]:
@@ -67,8 +69,7 @@ def correct_run(seed: int, most_fits: int = 300) -> dict[str, Any]:
     sizes = [(clients, rounds) for clients in (1, 2, 3, 7, 12, 30, 100) for rounds in (1, 3, 10, 30)]
     clients, rounds = draw.choice([(c, r) for c, r in sizes if c * r <= (6 if model == "ResNet18" else most_fits)])
     strategies = correct_strategies(framework, model)
-    fewest = {"trimmed_mean": 3, "krum": 4, "multi_krum": 4, "bulyan": 7}
-    possible = [strategy for strategy in strategies if clients >= fewest.get(str(strategy), 1)]
+    possible = [strategy for strategy in strategies if is_defined(strategy, clients)]
     optimizer = draw.choice(["SGD", "Adam"])
     if model == "MLP" and draw.random() < 0.6:
         model = f"{ODD_MODELS}:{draw.choice(ODD)}"
@@ -106,6 +107,11 @@ def correct_cells(count: int) -> bool:
     # Real arrival order needs real simulators.
     for run in [run for run in runs if run["reply_order"] == "arrival" and run["num_clients"] == 3][:4]:
         run["engine"] = "simulator"
+    knobs = ("framework", "model_name", "num_clients", "num_rounds", "optimizer", "data_distribution", "reply_order")
+    return count_alarms(runs, knobs)
+
+
+def count_alarms(runs: list[dict[str, Any]], knobs: tuple[str, ...]) -> bool:
     result = fltest.run(write_config(Path(), "correct", **SHARED, runs=runs), command="run")
     doubts = [outcome for outcome in result.outcomes if outcome.status == "INCONCLUSIVE"]
     for outcome in (*result.failures, *doubts):
@@ -116,16 +122,8 @@ def correct_cells(count: int) -> bool:
     ]
     print(f"\n{len(result.failures)} alarms in {len(result.runs)} correct cells and {len(ratios)} checked rounds")
     print(f"largest error ÷ bound {max(ratios):.2f}, without noise {max(noiseless):.2f}; {len(doubts)} inconclusive")
-    for knob in (
-        "framework",
-        "model_name",
-        "num_clients",
-        "num_rounds",
-        "optimizer",
-        "data_distribution",
-        "reply_order",
-    ):
-        print(knob, dict(sorted(Counter(Path(str(run[knob])).name for run in runs).items())))
+    for knob in knobs:
+        print(knob, dict(sorted(Counter(Path(show(run.get(knob))).name for run in runs).items())))
     return result.passed
 
 

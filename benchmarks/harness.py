@@ -18,7 +18,7 @@ BIN = Path(sys.executable).parent
 @dataclass(frozen=True)
 class Timing:
     seconds: float
-    scheduler_mb: float  # the peak memory of the Snakemake process
+    child_mb: float  # the peak memory of the Snakemake process, or of a cell's worker
 
 
 def timed(folder: Path, program: str, *arguments: object, allow_failure: bool = False) -> Timing:
@@ -30,7 +30,7 @@ def timed(folder: Path, program: str, *arguments: object, allow_failure: bool = 
                 status = process.wait(0.25)
                 break
             except psutil.TimeoutExpired:
-                peak = max(peak, _scheduler_bytes(process, program))
+                peak = max(peak, _child_bytes(process, program))
         seconds = time.perf_counter() - start
         if status and not allow_failure:
             log.seek(0)
@@ -38,9 +38,11 @@ def timed(folder: Path, program: str, *arguments: object, allow_failure: bool = 
     return Timing(seconds, peak / 2**20)
 
 
-def _scheduler_bytes(process: psutil.Popen, program: str) -> int:
+def _child_bytes(process: psutil.Popen, program: str) -> int:
     try:
-        return max((p.memory_info().rss for p in (process.children() if program == "fltest" else [process])), default=0)
+        return max(
+            (p.memory_info().rss for p in ([process] if program == "snakemake" else process.children())), default=0
+        )
     except psutil.NoSuchProcess:
         return 0
 

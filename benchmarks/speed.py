@@ -67,7 +67,7 @@ def scale(folder: Path) -> None:
     many = timed(folder, "fltest", "diff", config, "--cores", CORES)
     each = many.seconds / 2400, few.seconds / 240
     row("Time for a cell, 2,400 ÷ 240 small cells", "{:.3f} s, {:.3f} s".format(*each), each[0] / each[1], None)
-    memory = many.scheduler_mb, few.scheduler_mb
+    memory = many.child_mb, few.child_mb
     row("The scheduler's peak memory, the same", "{:.0f} MB, {:.0f} MB".format(*memory), memory[0] / memory[1], None)
 
 
@@ -105,7 +105,7 @@ def startup(folder: Path) -> None:
         row(f"{measure} ÷ an empty Snakefile", f"{took:.1f} s, {empty:.1f} s", took / empty, target)
     config = write_config(folder, "huge", **CELL | {"runs": THREE_WAY[:2]}, seed=list(range(5000, 10000)))
     dry = timed(folder, "snakemake", "--snakefile", HERE.parent / "Snakefile", "--dry-run", "--configfile", config)
-    figures = f"{dry.seconds:.1f} s in {dry.scheduler_mb:.0f} MB, {empty:.1f} s"
+    figures = f"{dry.seconds:.1f} s in {dry.child_mb:.0f} MB, {empty:.1f} s"
     row("A dry run of 10,000 cells ÷ an empty Snakefile", figures, dry.seconds / empty, 8)
 
 
