@@ -1,12 +1,10 @@
-# An environment for cells, to name with `python:` in a run. From the checkout:
-#   micromamba create -p .venv-flower -f envs/flower.yaml && .venv-flower/bin/python -m pip install --no-deps .
-name: fltest-flower
+# Where cells of flower run under `snakemake --sdm conda`. FLTest itself is linked in.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - pytorch-cpu>=2.4
+  - torchvision>=0.19
   - hypothesis>=6.100
   - numpy>=1.26
   - pillow>=10

@@ -1,12 +1,10 @@
-# An environment for cells, to name with `python:` in a run. From the checkout:
-#   micromamba create -p .venv-nvflare -f envs/nvflare.yaml && .venv-nvflare/bin/python -m pip install --no-deps .
-name: fltest-nvflare
+# Where cells of nvflare run under `snakemake --sdm conda`. FLTest itself is linked in.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - pytorch-cpu>=2.4
+  - torchvision>=0.19
   - hypothesis>=6.100
   - numpy>=1.26
   - pillow>=10
@@ -16,3 +14,4 @@ dependencies:
   - pip
   - pip:
       - nvflare==2.9.0
+      - bitsandbytes>=0.46

@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a name, '{name: …, params: {…}}' or my_formula.py:Mine; may be repeated (default: each backend's own)",
     )
     hunt.add_argument("--implementation", help="my_strategy.py:Mine, hunted against --strategy or else the laws")
-    hunt.add_argument("--rounds", type=_positive, help="for each strategy (default: 120, or 240 if it has state)")
+    hunt.add_argument("--rounds", type=_positive, help="for each strategy (default: 150, or 270 if it has state)")
     hunt.add_argument("--seed", default="786", help="default: 786")
     hunt.add_argument("--name", default="hunt", help="names the reports (default: hunt)")
     shrink = add(
@@ -83,6 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     pitfalls = add("pitfalls", "inspect:pitfalls", "say what the experiment cannot show; trains nothing", config)
     pitfalls.add_argument("--strict", action="store_true", help="exit 1 if there is any")
     add("selftest", "selftest:selftest", "plant faults in Flower and NVFlare, and show what catches them", training)
+    install = add("install", "install:install", "make an environment for a framework, or for another release of one")
+    install.add_argument("framework", nargs="+", help="appfl, pfl, fluke, or a release such as flwr==1.12.0")
+    install.add_argument("--fresh", action="store_true", help="make it again")
     add("list", "inspect:catalog", "list backends, strategies, datasets, models, attacks and defenses")
     init = add("init", "inspect:init", "write a config to start from")
     init.add_argument("config", nargs="?", default="fltest.yaml", help="default: fltest.yaml")

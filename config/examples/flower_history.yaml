@@ -1,4 +1,4 @@
-# Flower's legacy FedAdam changed between 1.12 and 1.13. docs/your-own-code.md makes the two environments.
+# Flower's legacy FedAdam changed between 1.12 and 1.13. First: fltest install flwr==1.12.0 flwr==1.13.0
 name: flower_history
 dataset: fashion_mnist_mini
 dataset_partitions: 6
@@ -9,5 +9,5 @@ client_lr: 0.05
 strategy: fedadam
 runs:
   - framework: reference
-  - {framework: flwr_legacy, name: flower-1.12, python: ../../.venv-flower-1.12/bin/python}
-  - {framework: flwr_legacy, name: flower-1.13, python: ../../.venv-flower-1.13/bin/python}
+  - {framework: flwr_legacy, name: flower-1.12, python: flwr==1.12.0}
+  - {framework: flwr_legacy, name: flower-1.13, python: flwr==1.13.0}

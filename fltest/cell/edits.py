@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 from fltest.cell.environment import parts_used, source_files
 from fltest.config.job import Job
@@ -18,6 +19,7 @@ def edited_file(job: Job) -> str | None:
     if job.fingerprinted_at is None:
         return None
     own = (file for part in parts_used(job.spec.framework) for file in files_of_part(part))
+    own = (file for file in own if not (job.in_conda and file.startswith(sys.prefix)))
     return next((file for file in (*job.user_files, *own) if _changed_since(file, job.fingerprinted_at)), None)
 
 

@@ -74,7 +74,8 @@ def source_files(part: str) -> list[str]:
         return _matching(PACKAGE, *SHARED_SOURCES)
     backend = backends()[part]
     modules = [usercode.locate(reference, "") for reference in (entry_points()[part].value, backend.run)]
-    if backend.framework and (found := importlib.util.find_spec(backend.framework.replace("-", "_"))) and found.origin:
+    package = backend._module or (backend.framework or "").replace("-", "_")
+    if package and (found := importlib.util.find_spec(package)) and found.origin:
         modules.append(Path(found.origin))
     return list(dict.fromkeys(file for module in modules for file in _files_around(module)))
 

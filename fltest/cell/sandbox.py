@@ -14,12 +14,13 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes loopback the node's address
     "RAY_memory_monitor_refresh_ms": "0",
+    "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
 }
-PRELOAD = "FLTEST_PRELOAD"  # the variable that names the modules for a warm process to import
 _PLAIN_PATH = re.compile(r"[\w/.+-]+", re.ASCII)
 
 
@@ -50,7 +51,7 @@ def enter_sandbox(scratch: Path, device: str) -> None:
         HOME=str(home),
         FLWR_HOME=str(home / ".flwr"),
     )
-    if device != "cuda":  # NVFlare's persistor loads the checkpoint on cuda:0 whenever it sees one
+    if device != "cuda":  # so that a cell is the same on every machine; `cuda_probe` shows it one
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _use_scratch(scratch)
 

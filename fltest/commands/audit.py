@@ -86,7 +86,7 @@ def _audit_app(arguments: Namespace, place: Path) -> tuple[RunResult, list[Outco
     entry: dict[str, Any] = {key: getattr(arguments, flag) for flag, key in _APP_FLAGS.items()}
     entry |= {"app": arguments.folder, "run_config": _run_config(arguments.run_config or [])}
     entry["strategy"] = None if arguments.strategy is None else strategy_flag(arguments.strategy).written()
-    if arguments.python and "/" not in arguments.python:
+    if arguments.python and "/" not in arguments.python:  # a release stays as it is
         entry["python"] = shutil.which(arguments.python) or arguments.python
     try:
         config = config_from_data(

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from fltest._base.errors import FLTestError
 from fltest.attacks import ATTACKS
-from fltest.cell.environment import installed_versions
 from fltest.commands.check import plan_of
 from fltest.config.backends import backends
 from fltest.config.checks import RELATIONS
 from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import DATASETS
+from fltest.config.environments import version_of
 from fltest.config.expansion import expand_run_specs
 from fltest.config.knobs import DISTRIBUTIONS, FUZZABLE_KNOBS, MODELS
 from fltest.config.loading import load_config
@@ -21,7 +21,7 @@ from fltest.config.metrics import METRICS
 from fltest.config.schema import json_schema
 from fltest.config.spec import effective_settings
 from fltest.defenses import DEFENSES
-from fltest.pipeline.request import DEFAULT_CONFIG
+from fltest.pipeline.places import DEFAULT_CONFIG
 from fltest.reporting.terminal import make_console, print_grid, print_pitfalls, print_table, say
 from fltest.strategies import STRATEGIES
 from fltest.testing.pitfalls import find_pitfalls
@@ -62,9 +62,9 @@ def pitfalls(arguments: Namespace) -> int:
 
 def catalog(arguments: Namespace) -> int:
     """Print everything that a config can name."""
-    console, versions = make_console(), installed_versions()
-    frameworks = {name: backend.framework for name, backend in backends().items() if backend.framework}
-    rows = [["", *(versions.get(distribution, "not installed") for distribution in frameworks.values()), ""]]
+    console = make_console()
+    frameworks = [name for name, backend in backends().items() if backend.framework]
+    rows = [["", *(version_of(name) or "not installed" for name in frameworks), ""]]
     for name in STRATEGIES:
         choice = StrategyChoice(name=name)
         support = ["built-in" if backends()[framework].owns(choice) else "supplied" for framework in frameworks]

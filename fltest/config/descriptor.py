@@ -36,6 +36,9 @@ class Backend:
     _abilities: Collection[str] = ()
     _is_hunted: "Callable[[StrategyChoice], bool]" = lambda strategy: True  # by default, if it is its own
     _has_transfers: bool = False  # the `transfer` knob chooses something
+    _has_trainer: bool = False  # and so does `trainer`
+    _runs_apart: bool = False  # in the environment that `fltest install` makes
+    _module: str | None = None  # the framework's, if it is not named after the distribution
 
     def __post_init__(self) -> None:
         if len(self.engines) != 1 and set(self.engines) != {"simulator", "inprocess"}:

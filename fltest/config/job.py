@@ -15,6 +15,7 @@ class Job(Record):
     keep_trace: bool = False
     fingerprinted_at: int | None = None  # in nanoseconds since the epoch
     user_files: list[str] = []  # that entered the fingerprint
+    in_conda: bool = False  # its environment is made after the fingerprint
 
     @property
     def records_arrays(self) -> bool:

@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 import subprocess
+import sys
 import time
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +16,7 @@ from fltest._base.seeds import stable_hash
 from fltest._base.sources import file_digest, own_package, sources_of
 from fltest.cell.environment import (
     SHARED,
+    SHARED_SOURCES,
     Environment,
     describe_environment,
     distributions_used,
@@ -25,8 +27,10 @@ from fltest.cell.environment import (
 from fltest.config.apps import app_files, describe_app
 from fltest.config.backends import backends, known_packages
 from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS
+from fltest.config.environments import environment_for, is_made, is_release
 from fltest.config.spec import RunSpec, code_references, engine_of
-from fltest.pipeline.interpreter import cell_command
+from fltest.pipeline.interpreter import cell_command, interpreter_of
+from fltest.pipeline.places import conda_file
 
 _APP_CODE = re.compile(r".*\.(py|toml)|meta\.json|config_fed_.*")  # watched for edits while a grid runs
 LARGE_FILE = 2**22  # of an app; it is known by its size and time, so that planning reads no dataset
@@ -61,17 +65,19 @@ def data_key(dataset: str, source: Path) -> str:
 class Fingerprints:
     """Each interpreter, dataset and user file is looked at once."""
 
-    def __init__(self, config_file: Path = Path()) -> None:
+    def __init__(self, config_file: Path = Path(), *, uses_conda: bool = False) -> None:
+        self._uses_conda = uses_conda
         self._config_file = config_file.resolve()
         self.taken_at = time.time_ns()  # a file changed later is not the one that was looked at
         self._probed: dict[tuple[str, bool], Environment] = {}
+        self._interpreters: dict[tuple[str, str | None], str] = {}
         self._sources: dict[str, str] = {}
         self._data_keys: dict[tuple[str, str], str] = {}
         self._code: dict[str, tuple[list[str], str]] = {}
 
     def of(self, spec: RunSpec, *, audit: bool) -> str:
         """The second half of the cell's folder name."""
-        environment = self._environment(spec)
+        environment = self._conda_environment(spec) or self._environment(spec)
         sources = environment["sources"]
         used = [sources[SHARED], sources[spec.framework]] if spec.framework in sources else sources
         code = [self._user_code(name, spec.base_dir)[1] for name in code_references(spec)]
@@ -119,7 +125,7 @@ class Fingerprints:
 
     def missing_package(self, spec: RunSpec) -> str | None:
         """Advice, if the cell's environment lacks a package that it needs."""
-        if spec.framework not in backends():
+        if spec.framework not in backends() or self.in_conda(spec):
             return None
         installed = self._environment(spec)["versions"]
         name = next((name for name in distributions_used(spec) if name not in installed), None)
@@ -127,11 +133,33 @@ class Fingerprints:
             return None
         requirement = backends()[spec.framework].requirement if name in engine_of(spec).packages else name
         command = shlex.join([spec.python or "python", "-m", "pip", "install", requirement])
+        if name in engine_of(spec).packages and backends()[spec.framework]._runs_apart and not spec.python:
+            command = f"fltest install {spec.framework}"
         return f"runs: {spec.framework} needs {name}, which is not installed: {command}"
 
+    def in_conda(self, spec: RunSpec) -> bool:
+        """Whether the cell runs in an environment that Snakemake makes."""
+        return self._conda_environment(spec) is not None
+
+    def _conda_environment(self, spec: RunSpec) -> Environment | None:
+        """Snakemake makes it after the plan, so its file stands for it, as it does for Snakemake."""
+        if not (file := self._uses_conda and conda_file(spec)):
+            return None
+        if file.name not in self._sources:
+            adapter = source_digest(*SHARED_SOURCES, f"frameworks/{file.stem}/*.py")
+            self._sources[file.name] = stable_hash([adapter, file_digest(file)])
+        return {"versions": {}, "sources": {file.name: self._sources[file.name]}}
+
+    def _interpreter(self, spec: RunSpec) -> str:
+        if (key := (spec.framework, spec.python)) not in self._interpreters:
+            if spec.python and is_release(spec.python) and not is_made(spec.python):
+                raise FLTestError(f"runs: {spec.python} is not installed: fltest install {spec.python}")
+            self._interpreters[key] = interpreter_of(spec)
+        return self._interpreters[key]
+
     def _environment(self, spec: RunSpec) -> Environment:
-        if spec.python:
-            if (key := (spec.python, bool(spec.app))) not in self._probed:
+        if (python := self._interpreter(spec)) != sys.executable or spec.python:
+            if (key := (python, bool(spec.app))) not in self._probed:
                 self._probed[key] = _probe(spec)
             return self._probed[key]
         parts = parts_used(spec.framework)
@@ -152,6 +180,10 @@ def _probe(spec: RunSpec) -> Environment:
         reason = done.stderr.strip().rpartition("\n")[2]
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         reason = str(error)
+    if name := environment_for(spec.framework, spec.python):
+        raise FLTestError(
+            f"runs: the environment of {name} cannot run a cell ({reason}): fltest install --fresh {name}"
+        )
     needs = "NumPy, pydantic 2, psutil and safetensors" if spec.app else "FLTest"
     raise FLTestError(
         f"runs: python {spec.python} cannot run a cell ({reason}); it needs Python 3.11 or later "

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from fltest._base.errors import CANNOT_RUN, FLTestError
 from fltest._base.files import check_writable
+from fltest.pipeline.places import WORKFLOW
 from fltest.pipeline.plan import RESULTS, Cell, Plan
-from fltest.pipeline.request import REQUEST_VARIABLE, WORKFLOW, Request
+from fltest.pipeline.request import REQUEST_VARIABLE, Request
 
 PATIENCE_SECONDS = 60  # for Snakemake to cancel its jobs
 

@@ -1,26 +1,21 @@
 """Starting a cell's process: forked from a warm one, or in a new interpreter."""
 
-import importlib.machinery
 import multiprocessing
-import multiprocessing.connection
-import multiprocessing.forkserver
 import os
+import socket
 import subprocess
-import sys
-import threading
+from collections import defaultdict
 from pathlib import Path
 
-from fltest.cell.run import OS_ERROR_BASE, run_forked
-from fltest.cell.sandbox import ENVIRONMENT, PRELOAD
+from fltest.cell.run import FAILED, OS_ERROR_BASE
+from fltest.cell.sandbox import ENVIRONMENT
 from fltest.config.job import Job
 from fltest.config.spec import RunSpec, engine_of
-from fltest.pipeline.interpreter import cell_command
+from fltest.pipeline.interpreter import cell_command, has_this_fltest, interpreter_of
 from fltest.records.cells import LOG_FILE, SPEC_FILE
 
 # A repeat gets another hash seed, so that a result that depends on the order of a set shows.
 FIRST_HASH_SEED, REPEAT_HASH_SEED = "1", "2"
-# Starting a process polls every other, and of two threads that read one exit status, the second gets 255.
-_CHILDREN = threading.Lock()
 
 
 def _worth_preloading(spec: RunSpec) -> list[str]:
@@ -32,57 +27,68 @@ def _worth_preloading(spec: RunSpec) -> list[str]:
     return [*modules, "torchvision"] if spec.model_name == "ResNet18" else modules
 
 
+class _WarmProcess:
+    """One interpreter that has imported these modules, and forks cells."""
+
+    def __init__(self, python: str, modules: set[str], lifeline: int) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [python, "-m", "fltest.cell.warm", str(lifeline), *sorted(modules)],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[lifeline],
+                env={**os.environ, **ENVIRONMENT, "PYTHONHASHSEED": FIRST_HASH_SEED, "PYTHONSAFEPATH": "1"},
+            )
+
+    def run(self, folder: Path) -> int:
+        ours, theirs = multiprocessing.Pipe()
+        with ours:
+            with theirs:
+                ours.send(str(folder.absolute()))
+                socket.send_fds(self._control, [b"c"], [theirs.fileno()])
+            try:
+                return ours.recv()
+            except EOFError:  # it was killed
+                return FAILED
+
+
 class Launcher:
     """Starts cells, which stop when it does."""
 
     def __init__(self) -> None:
-        self._is_warm = False
+        self._warm: dict[str, _WarmProcess] = {}
         # Every cell holds the reading end, and stops when the writing end closes, however this process ends.
         self._lifeline, self._hold = multiprocessing.Pipe(duplex=False)
 
     def warm_up(self, specs: list[RunSpec]) -> None:
-        """Start the standard library's fork server, with what these cells would import."""
-        if not specs:
-            return
-        modules = sorted({module for spec in specs for module in _worth_preloading(spec)})
-        os.environ.update(
-            ENVIRONMENT, PYTHONHASHSEED=FIRST_HASH_SEED, PYTHONSAFEPATH="1", **{PRELOAD: " ".join(modules)}
-        )
-        # multiprocessing runs the main script again in each child, unless it looks like `python -m package`.
-        sys.modules["__main__"].__spec__ = importlib.machinery.ModuleSpec("snakemake.__main__", None)
-        multiprocessing.set_forkserver_preload(["fltest.cell.warm"])
-        multiprocessing.forkserver.ensure_running()
-        self._is_warm = True
+        """Start a warm process for each of these cells' interpreters, with what they would import."""
+        modules: dict[str, set[str]] = defaultdict(set)
+        for spec in filter(has_this_fltest, specs):
+            modules[interpreter_of(spec)].update(_worth_preloading(spec))
+        self._warm |= {python: _WarmProcess(python, some, self._lifeline.fileno()) for python, some in modules.items()}
 
     def stop_all(self) -> None:
         """Tell every running cell to stop."""
         self._hold.close()
 
-    def run(self, folder: Path) -> int:
+    def run(self, folder: Path, conda_folder: str | None = None) -> int:
         """Run the cell whose spec.json is in the folder, and return its exit status."""
         job = Job.model_validate_json((folder / SPEC_FILE).read_bytes())
-        if self._is_warm and not job.repeat and not job.spec.python:
-            return self._run_forked(folder)
+        # Under the probe a framework is imported anew, since it may choose its device then.
+        warm = None if job.repeat or job.spec.cuda_probe or conda_folder else self._warm.get(interpreter_of(job.spec))
+        if warm and warm.process.poll() is None:
+            return warm.run(folder)
         seed = REPEAT_HASH_SEED if job.repeat else FIRST_HASH_SEED
         with (folder / LOG_FILE).open("wb") as log:
             return subprocess.call(
-                [*cell_command(job.spec), "--lifeline", folder],
+                [*cell_command(job.spec, conda_folder), "--lifeline", folder],
                 stdin=self._lifeline.fileno(),
                 stdout=log,
                 stderr=log,
                 env={**os.environ, **ENVIRONMENT, "PYTHONHASHSEED": seed},
             )
-
-    def _run_forked(self, folder: Path) -> int:
-        process = multiprocessing.get_context("forkserver").Process(target=run_forked, args=(folder, self._lifeline))
-        with _CHILDREN:
-            process.start()
-        multiprocessing.connection.wait([process.sentinel])
-        with _CHILDREN:
-            process.join()
-            status = process.exitcode
-            process.close()
-        return 1 if status is None else status
 
 
 def describe_status(status: int, folder: Path) -> str:

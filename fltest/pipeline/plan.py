@@ -37,6 +37,7 @@ class Cell:
     fingerprinted_at: int
     user_files: list[str]
     keep_trace: bool = False
+    in_conda: bool = False
     repeat: bool = False
     place: str | None = None  # of a cell that is run alone, and not cached
 
@@ -71,6 +72,7 @@ class Cell:
             keep_trace=self.keep_trace,
             fingerprinted_at=self.fingerprinted_at,
             user_files=self.user_files,
+            in_conda=self.in_conda,
         )
         write_atomically(Path(self.folder, SPEC_FILE), job.model_dump_json(indent=1))
 
@@ -129,7 +131,14 @@ class Plan:
             if spec.run_id not in cells:
                 name = f"{spec.run_id}-{prints.of(spec, audit=audit)}"
                 cells[spec.run_id] = Cell(
-                    spec, name, prints.data_key(spec), audit, prints.taken_at, prints.user_files(spec), self._keep_trace
+                    spec,
+                    name,
+                    prints.data_key(spec),
+                    audit,
+                    prints.taken_at,
+                    prints.user_files(spec),
+                    self._keep_trace,
+                    prints.in_conda(spec),
                 )
         return list(cells.values())
 

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fltest._base.errors import FLTestError
 from fltest.config.loading import config_from_data
 from fltest.config.yamlfile import read_yaml
+from fltest.pipeline.fingerprint import Fingerprints
+from fltest.pipeline.places import DEFAULT_CONFIG
 from fltest.pipeline.plan import Cell, Plan
 
 REQUEST_VARIABLE = "FLTEST_REQUEST"
-_PACKAGE = Path(__file__).parents[1]
-# A wheel carries the workflow inside the package; a checkout has it at the top.
-WORKFLOW = _PACKAGE / "_workflow" if (_PACKAGE / "_workflow").is_dir() else _PACKAGE.parent
-DEFAULT_CONFIG = WORKFLOW / "config" / "config.yaml"
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,11 @@ class Request:
         return self.messages_fd is not None and not self.verbose
 
 
-def read_request(config_files: list[Path], overrides: dict[str, Any]) -> Request:
+def read_request(config_files: list[Path], overrides: dict[str, Any], *, uses_conda: bool = False) -> Request:
     """The command's request, or one made of Snakemake's `--configfile` and `--config`."""
     if path := os.environ.pop(REQUEST_VARIABLE, None):
+        if uses_conda:
+            raise FLTestError("conda environments need `snakemake --sdm conda`; for `fltest`, use `fltest install`")
         return pickle.loads(Path(path).read_bytes())  # written a moment ago by the command, in a private folder
     # Snakemake itself cannot open a UTF-16 --configfile, so `--config file=…` names one too.
     overrides = json.loads(json.dumps(overrides))
@@ -50,6 +51,7 @@ def read_request(config_files: list[Path], overrides: dict[str, Any]) -> Request
         content, duplicates = read_yaml(file)
         data |= content
         problems += duplicates
-    plan = Plan(config_from_data(data | overrides, files[-1], problems), "all")
+    config = config_from_data(data | overrides, files[-1], problems)
+    plan = Plan(config, "all", fingerprints=Fingerprints(config._source, uses_conda=uses_conda))
     plan.check_runnable()
     return Request(plan)

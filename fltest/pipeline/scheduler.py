@@ -16,6 +16,11 @@ def config_arguments(workflow: Any) -> tuple[list[Path], dict[str, Any]]:
     return list(workflow.config_settings.configfiles), dict(workflow.config_settings.config)
 
 
+def uses_conda(workflow: Any) -> bool:
+    """Whether `--sdm conda` was given."""
+    return any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
+
+
 def is_forced(workflow: Any, rule: str, output: str) -> bool:
     """Whether `--force`, `--forcerun` or `--forceall` names the job."""
     return workflow.get_rule(rule) in workflow.dag.forcerules or output in workflow.dag.forcefiles

@@ -33,7 +33,7 @@ class Session:
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         with Messages().ending_on_user_errors():
-            request = read_request(*scheduler.config_arguments(workflow))
+            request = read_request(*scheduler.config_arguments(workflow), uses_conda=scheduler.uses_conda(workflow))
         self._messages = Messages(request.messages_fd)
         self.trainer = Trainer(verbose=request.verbose)
         judge = Judge(request.plan, self.trainer.errors)
@@ -60,8 +60,10 @@ class Session:
         jobs = scheduler.training_jobs(self._workflow)
         pending = [self.targets.cell(name, repeat=repeat) for name, repeat, has_to_run in jobs if has_to_run]
         with self._messages.ending_on_user_errors():
-            if not self._workflow.non_local_exec:
-                self.trainer.launcher.warm_up([cell.spec for cell in pending if not (cell.repeat or cell.spec.python)])
+            if not (self._workflow.non_local_exec or scheduler.uses_conda(self._workflow)):
+                self.trainer.launcher.warm_up(
+                    [cell.spec for cell in pending if not (cell.repeat or cell.spec.cuda_probe)]
+                )
             self.reporter.withdraw_outdated(scheduler.report_kinds(self._workflow), pending)
             for cell in pending:
                 # A job that Snakemake holds incomplete has its spec, and does not wait for this one.

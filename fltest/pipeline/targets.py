@@ -11,6 +11,7 @@ from typing import Any
 from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
 from fltest.config.job import Job
+from fltest.config.spec import RunSpec
 from fltest.pipeline.fingerprint import data_source
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import RESULTS, Cell
@@ -32,10 +33,13 @@ class JobTargets:
     def cell_to_train(self, name: str, *, repeat: bool) -> None:
         """Nothing is left to wait for."""
 
+    def spec(self, name: str) -> RunSpec:
+        """That of the cell with this folder name."""
+        return Job.model_validate_json(next(Path(RESULTS).glob(f"*/{name}/{SPEC_FILE}")).read_bytes()).spec
+
     def resources(self, name: str) -> dict[str, int]:
         """What the cell asks its scheduler for."""
-        file = next(Path(RESULTS).glob(f"*/{name}/{SPEC_FILE}"))
-        return resources_for(Job.model_validate_json(file.read_bytes()).spec, on_cluster=True)
+        return resources_for(self.spec(name), on_cluster=True)
 
 
 class Targets:
@@ -111,6 +115,10 @@ class Targets:
             self._to_train[name, repeat] = None if is_cached else cell
         return self._to_train[name, repeat]
 
+    def spec(self, name: str) -> RunSpec:
+        """That of the cell with this folder name."""
+        return self._cells[name].spec
+
     def resources(self, name: str) -> dict[str, int]:
         """What the cell asks its scheduler for."""
-        return resources_for(self._cells[name].spec, on_cluster=self._workflow.non_local_exec)
+        return resources_for(self.spec(name), on_cluster=self._workflow.non_local_exec)

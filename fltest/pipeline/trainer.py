@@ -20,11 +20,11 @@ class Trainer:
         self.interrupted = False
         self._verbose = verbose
 
-    def train(self, metrics: str, log: str) -> None:
+    def train(self, metrics: str, log: str, conda_folder: str | None = None) -> None:
         """Make this metrics.json from the spec.json beside it, or fail the job."""
         folder = Path(metrics).parent
         try:
-            status = self.launcher.run(folder)
+            status = self.launcher.run(folder, conda_folder)
             reason = describe_status(status, folder)
         except OSError as error:
             status, reason = 1, plain_message(error)

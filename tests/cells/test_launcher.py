@@ -1,22 +1,20 @@
-from concurrent.futures import ThreadPoolExecutor, wait
-from multiprocessing import forkserver
+from concurrent.futures import ThreadPoolExecutor
 
 from helpers import TINY, specs_of
 
+from fltest.pipeline.launcher import Launcher
 
-def test_a_cell_that_starts_does_not_take_the_exit_status_of_one_that_ends(cell, monkeypatch):
-    (spec,) = specs_of(**TINY)
-    ending, starting = cell.lay_out(spec), cell.lay_out(spec)
-    read, started = forkserver.read_signed, []
 
-    def read_after_another_start(descriptor):
-        if (ending / "metrics.json").exists() and not started:
-            started.append(None)
-            started[0] = pool.submit(cell.launcher.run, starting)
-            wait(started, timeout=1)
-        return read(descriptor)
+def test_cells_that_start_and_end_together_each_get_their_own_exit_status(cell):
+    good, bad = (specs_of(**TINY, local_tensors=names)[0] for names in ([], ["no such tensor"]))
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(cell.launcher.run, map(cell.lay_out, [good, bad] * 6))) == [0, 1] * 6
 
-    monkeypatch.setattr(forkserver, "read_signed", read_after_another_start)
-    with ThreadPoolExecutor() as pool:
-        assert cell.launcher.run(ending) == 0
-        assert started[0].result() == 0
+
+def test_cells_go_on_after_the_warm_process_has_died(cell):
+    specs, launcher = specs_of(**TINY), Launcher()
+    launcher.warm_up(specs)
+    (warm,) = launcher._warm.values()
+    warm.process.kill()
+    warm.process.wait()
+    assert launcher.run(cell.lay_out(specs[0])) == 0

@@ -6,6 +6,8 @@ from pathlib import Path
 from fltest.config.datasets import ARRAYS
 from fltest.records.reports import PAGES
 from fltest.records.data import CHECKSUMS_FILE, data_is_intact
+from fltest.pipeline.places import conda_file
+from fltest.pipeline.scheduler import uses_conda
 from fltest.pipeline.session import Session
 from fltest.pipeline.targets import REQUESTED, STARTED
 
@@ -69,6 +71,12 @@ def request_unless_data_is_intact(wildcards):
 def cell_resource(name):
     """What the cell's spec and its backend's descriptor ask for."""
     return lambda wildcards: targets.resources(wildcards.cell)[name]
+
+
+def conda_file_of_cell(wildcards):
+    """envs/<backend>.yaml, under `--sdm conda`."""
+    file = uses_conda(workflow) and conda_file(targets.spec(wildcards.cell))
+    return str(file) if file else None
 
 
 def this_request(wildcards):

@@ -7,6 +7,8 @@ rule train:
         metrics="results/cells/{cell}/metrics.json",
     log:
         "results/cells/{cell}/cell.log",
+    conda:
+        conda_file_of_cell
     threads: cell_resource("threads")
     resources:
         mem_mb=cell_resource("mem_mb"),
@@ -14,7 +16,7 @@ rule train:
         gpu=cell_resource("gpu"),
         simulators=cell_resource("simulators"),
     run:
-        trainer.train(output.metrics, log[0])
+        trainer.train(output.metrics, log[0], conda_env)
 
 
 # The same cell again, in a new interpreter with another hash seed.
