@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -77,6 +77,17 @@ class Evaluation:
     model: str
 
 
+class TrainingGap(NamedTuple):
+    """Lengths of the update of a framework's own trainer and of FLTest's, for the `model` or the strategy's `state`."""
+
+    part: str
+    found: float
+    expected: float
+    difference: float
+    sum: float
+    rounding: float  # how far FLTest's own moves when its start is off by one rounding
+
+
 @dataclass(frozen=True, kw_only=True)
 class Delivery:
     """What reached one client. `received` loads the model, so that only one is in memory at a time."""
@@ -86,6 +97,7 @@ class Delivery:
     told: Told
     received: Callable[[], Weights]
     state: tuple[str, str] = ("", "")  # the digests of what the client found kept, and of what it left
+    training: Sequence[TrainingGap] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

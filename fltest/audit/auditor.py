@@ -16,7 +16,10 @@ from fltest.audit.doubts import doubt
 from fltest.audit.evaluation import check_evaluation
 from fltest.audit.failures import changed_without_replies, is_unchanged, with_unusable, wrong_layout
 from fltest.audit.health import check_constants, check_health
+from fltest.audit.lineage import Lineage
 from fltest.audit.sampling import SamplingCheck
+from fltest.audit.steps import StepSearch
+from fltest.audit.training import check_training, training_doubt
 from fltest.audit.warnings import Warnings
 from fltest.records.findings import Audit, Finding
 from fltest.strategies import Strategy
@@ -36,7 +39,8 @@ class Auditor:
         self.expected: Weights | None = None  # for the last round, if its aggregate was wrong
         self.strategy, self._initial, self._header = strategy, initial, header
         self._sampling = SamplingCheck(header)
-        self._delivery = DeliveryCheck(strategy, initial, header)
+        self._lineage, self._steps = Lineage(initial), StepSearch(strategy)
+        self._delivery = DeliveryCheck(strategy, initial, header, self._lineage)
         self._warnings = Warnings(strategy, initial)
         self._state: Any = None
         self._state_lost_in: int | None = None
@@ -54,6 +58,8 @@ class Auditor:
                 self.audit.inconclusive[round.number] = str(error)
                 if self.strategy.has_state and self._state_lost_in is None:
                     self._state_lost_in = round.number
+        if not layout_problem(round.model, self._initial):
+            self._lineage.add(round)
         for number in self._skipped:
             self.audit.inconclusive[number] = "the server skipped every round, so its formula was never tested"
             if self._has_compared:
@@ -64,7 +70,7 @@ class Auditor:
         """What the definition allows for the next round, with the constants in their places. It is not judged."""
         if not (usable := [reply for reply in round.replies if reply.status == "ok"]):
             return [Expectation(value=round.model, bound={name: np.zeros(a.shape) for name, a in round.model.items()})]
-        cleared, constants = set_aside_constants(replace(round, replies=usable))
+        cleared, constants = set_aside_constants(self.strategy.counted(replace(round, replies=usable)))
 
         def whole(value: Weights) -> Weights:
             return value | {name: np.where(mask, round.model[name], value[name]) for name, mask in constants.items()}
@@ -85,6 +91,9 @@ class Auditor:
             yield finding
             raise UndefinedError("its replies cannot be aggregated")
         yield from self._delivery.check(round)
+        yield from check_training(round)
+        if reason := training_doubt(round):
+            self.audit.inconclusive[round.number] = reason
         if finding := wrong_layout(round, self._initial):
             yield finding
             raise UndefinedError("its result has other tensors than the model")
@@ -96,7 +105,7 @@ class Auditor:
         elif unusable and not answered.replies:
             yield changed_without_replies(round)
         else:
-            yield from self._check_aggregate(answered, unusable)
+            yield from self._check_aggregate(self.strategy.counted(answered), unusable)
 
     def _is_rightly_skipped(self, round: Round, usable: int) -> bool:
         """A user's own server may be set to accept no failure."""
@@ -132,13 +141,15 @@ class Auditor:
             yield finding
             raise UndefinedError("it counted a reply that it must not")
         self._state, self._has_compared = comparison.expected.state, True
-        yield from check_health(comparison)
+        findings = list(check_health(comparison))
+        findings += diagnose(strategy, comparison, self._lineage) if comparison.failing else []
+        self._steps.look_at(whole, findings, is_noisy=bool(comparison.expected.noise))
+        yield from findings
         if not comparison.is_empty:
             self.audit.error_over_bound[round.number] = comparison.ratio
             self._warnings.look_at_comparison(comparison)
         if comparison.failing:
             self.expected = comparison.expected.value
-            yield from diagnose(strategy, comparison)
         elif any(np.isfinite(whole.result[name][mask]).any() for name, mask in constants.items()):
             self.audit.inconclusive[round.number] = "the server put numbers where no reply has one"
         elif not comparison.broken and (reason := doubt(comparison)):
@@ -149,7 +160,7 @@ class Auditor:
         spoilt = {problem[0] for one in unusable if one.arrays and (problem := layout_problem(one.arrays, round.model))}
         # A user's formula keeps its state on itself, so it cannot be asked twice.
         for cause, message, widened in () if isinstance(self.strategy, Formula) else with_unusable(round, unusable):
-            if all(gap.tensor in spoilt for gap in self._closest(widened, constants).failing):
+            if all(gap.tensor in spoilt for gap in self._closest(self.strategy.counted(widened), constants).failing):
                 return Finding(round=round.number, stage="aggregation", cause=cause, message=message, reproduced=True)
         return None
 

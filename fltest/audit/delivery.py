@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights, conform, digest, is_float, layout_problem, update_of
+from fltest._base.arrays import Weights, conform, is_float, layout_problem, update_of
 from fltest._base.rounds import ClientId, Delivery, Round
+from fltest.audit.description import listed
+from fltest.audit.lineage import Lineage
 from fltest.records.findings import Finding
 from fltest.strategies import Strategy
 from fltest.trace.format import Header
 
 
 class DeliveryCheck:
-    """Remembers the earlier models and each node's shard."""
+    """Remembers each node's shard, and what each client kept."""
 
-    def __init__(self, strategy: Strategy, initial: Weights, header: Header) -> None:
+    def __init__(self, strategy: Strategy, initial: Weights, header: Header, lineage: Lineage) -> None:
+        self._lineage = lineage
         self._initial, self._may_change = initial, header.settings_may_change
         self._defined = strategy.told()
         self._settings = {**header.settings, **self._defined}
-        self._earlier: dict[str, int | None] = {}  # each older model's round; None for the initial one
-        self._previous: int | None = None
+        self._is_first = True
         self._shards: dict[str, ClientId] = {}
         self._states: dict[ClientId, str] = {}  # the digest of what each one last kept
         self._changes: dict[str, str] = {}
@@ -36,8 +38,7 @@ class DeliveryCheck:
         for findings in (self._check_instructions(round), filter(None, received), self._check_states(round)):
             if finding := next(findings, None):
                 yield finding
-        self._earlier.setdefault(digest(conform(round.model, self._initial)), self._previous)
-        self._previous = round.number
+        self._is_first = False
         self._states |= {delivery.client: delivery.state[1] for delivery in round.deliveries}
 
     def _check_states(self, round: Round) -> Iterator[Finding]:
@@ -86,18 +87,28 @@ class DeliveryCheck:
             return None
         errors = {name: float(np.max(np.abs(update_of(received[name], sent[name])))) for name in differing}
         tensor = max(errors, key=errors.__getitem__)
-        mark = digest(conform(received, self._initial))
-        if mark in self._earlier:
-            which = "the initial weights" if self._earlier[mark] is None else f"that of round {self._earlier[mark]}"
-            cause, what = "stale_model", f"a stale model: {which}"
+        origin = self._lineage.origin_of(received, differing, round, client)
+        is_part = set(differing).isdisjoint(round.layout.trainable)
+        if origin and origin.kind == "global":
+            cause, what = "stale_model", f"a stale model: {origin.words}"
+        elif origin and is_part:
+            cause, what = "buffers_of_other_client", f"the buffers of {origin.words}"
+        elif origin:
+            cause, what = "model_of_other_client", origin.words
         elif all(np.array_equal(received[name], sent[name].astype(np.float16)) for name in differing):
             cause, what = "float16_down", "the model rounded to float16"
-        elif not self._earlier:
+        elif self._is_first:
             cause, what = "initial_weights_lost", "other weights than the initial ones"
         else:
-            cause, what = "wrong_model", "a model that is not the last round's, and no known explanation fits"
+            cause, what = "wrong_model", f"a model that is not the last round's, and differs in {listed(differing)}"
         return _finding(
-            round, cause, f"client {client} received {what}", tensor=tensor, error=errors[tensor], bound=0.0
+            round,
+            cause,
+            f"client {client} received {what}",
+            tensor=tensor,
+            error=errors[tensor],
+            bound=0.0,
+            reproduced=origin is not None,
         )
 
 

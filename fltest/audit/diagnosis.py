@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fltest.audit.comparison import NOISE_DEVIATION, NOISE_GAPS, Comparison
+from fltest.audit.description import describe_difference, listed
+from fltest.audit.lineage import Lineage
 from fltest.audit.mismatch import Mismatch
 from fltest.audit.weighting import explain_shares
 from fltest.records.findings import Finding
@@ -23,17 +25,17 @@ class Explanation(NamedTuple):
     reproduced: bool = True
 
 
-def diagnose(strategy: Strategy, comparison: Comparison) -> Iterator[Finding]:
+def diagnose(strategy: Strategy, comparison: Comparison, lineage: Lineage) -> Iterator[Finding]:
     """The first explanation that fits, then the same for whichever tensors it leaves, so that none hides another."""
-    case = Mismatch(strategy, comparison)
+    case = Mismatch(strategy, comparison, lineage)
     while case.names:
-        explainers = (_untouched, _swapped, _mistake, _not_stepped, _buffers, _rounded, _clip_norm, _weights, _scaled)
         is_noisy = not set(case.names).isdisjoint(NOISE_GAPS)
         explanations = (
-            _noise(case) if is_noisy else (one for explain in explainers for one in explain(case) if one.covers)
+            _noise(case) if is_noisy else (one for explain in _EXPLAINERS for one in explain(case) if one.covers)
         )
-        unexplained = f"{len(case.names)} of {len(case.found)} tensors are off, and no known explanation fits"
-        explanation = next(explanations, Explanation("unexplained", unexplained, case.names, reproduced=False))
+        explanation = next(explanations, None) or Explanation(
+            "unexplained", describe_difference(case), case.names, reproduced=False
+        )
         yield _finding(case, explanation)
         case.names = [name for name in case.names if name not in explanation.covers]
 
@@ -61,17 +63,14 @@ def _finding(case: Mismatch, explanation: Explanation) -> Finding:
     return finding
 
 
-def _listed(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def _noise(case: Mismatch) -> Iterator[Explanation]:
     comparison, sigma = case.comparison, case.expected.noise
     rest = comparison.residual(case.expected.value)
     # The right noise around a wrong mean also leaves too large a residual.
     for mistake in case.mistakes:
-        is_closer = np.linalg.norm(comparison.residual(mistake.value)) < np.linalg.norm(rest)
-        if is_closer and all(gap.ratio <= 1 for gap in comparison.noise_gaps(mistake.value, sigma)):
+        value = case.expected.value | mistake.value
+        is_closer = np.linalg.norm(comparison.residual(value)) < np.linalg.norm(rest)
+        if is_closer and all(gap.ratio <= 1 for gap in comparison.noise_gaps(value, sigma)):
             yield Explanation(mistake.cause, mistake.message, [*NOISE_GAPS, *case.reproduced_by(mistake)])
     deviation = math.sqrt(np.mean(rest**2))
     if NOISE_DEVIATION not in case.names:
@@ -86,17 +85,18 @@ def _noise(case: Mismatch) -> Iterator[Explanation]:
 def _untouched(case: Mismatch) -> Iterator[Explanation]:
     names, round, everything = case.names, case.round, list(case.found)
     if all(name not in round.layout.floats and not case.found[name].any() for name in names):
-        yield Explanation("integer_buffer_zeroed", f"an integer buffer came back as zero: {_listed(names)}", names)
-    if case.equals(round.model, names):
-        if case.equals(round.model, everything):
-            yield Explanation("model_unchanged", "the global model was not updated", names)
+        yield Explanation("integer_buffer_zeroed", f"an integer buffer came back as zero: {listed(names)}", names)
+    if case.resembles(round.model, names):
+        if case.resembles(round.model, everything):
+            how = "" if case.equals(round.model, everything) else ": it moved by rounding only"
+            yield Explanation("model_unchanged", f"the global model was not updated{how}", names)
         elif not case.has_parameters:
-            yield Explanation("buffers_left_out", f"buffers were left out of the aggregation: {_listed(names)}", names)
-        yield Explanation("tensor_not_aggregated", f"not aggregated, and left as it was: {_listed(names)}", names)
+            yield Explanation("buffers_left_out", f"buffers were left out of the aggregation: {listed(names)}", names)
+        yield Explanation("tensor_not_aggregated", f"not aggregated, and left as it was: {listed(names)}", names)
     for reply in round.replies if len(round.replies) > 1 else ():  # a single reply is also the mean
         # A whole model from one client is a matter of weights or of selection, which come later.
         if case.equals(reply.arrays, names) and not case.equals(reply.arrays, everything):
-            message = f"not aggregated, and taken from client {reply.client}: {_listed(names)}"
+            message = f"not aggregated, and taken from client {reply.client}: {listed(names)}"
             yield Explanation("tensor_not_aggregated", message, names)
 
 
@@ -122,13 +122,19 @@ def _mistake(case: Mismatch) -> Iterator[Explanation]:
 def _not_stepped(case: Mismatch) -> Iterator[Explanation]:
     if "averaged" in case.expected.facts:
         names = case.reproduced_by(Mistake("", "", *case.expected.facts["averaged"]))
-        yield Explanation("not_stepped", f"averaged, and not stepped by the server optimizer: {_listed(names)}", names)
+        yield Explanation("not_stepped", f"averaged, and not stepped by the server optimizer: {listed(names)}", names)
+
+
+def _earlier(case: Mismatch) -> Iterator[Explanation]:
+    origin = case.lineage.origin_of(case.found, case.names, case.round)
+    if origin and origin.kind == "global" and case.has_parameters:
+        yield Explanation("earlier_model_returned", f"the new global model is {origin.words} again", case.names)
 
 
 def _buffers(case: Mismatch) -> Iterator[Explanation]:
     if not case.has_parameters:
         kind = "buffers" if set(case.names) & set(case.round.layout.floats) else "integer buffers"
-        message = f"{kind} do not follow the definition, in no known way: {_listed(case.names)}"
+        message = f"{kind} do not follow the definition: {describe_difference(case)}"
         yield Explanation("buffers_differ", message, case.names, reproduced=False)
 
 
@@ -195,3 +201,17 @@ def _scaled(case: Mismatch) -> Iterator[Explanation]:
     if abs(factor - 1) > 1e-3 and is_scaled(trainable, factor):
         covers = [name for name in case.names if name in trainable or is_scaled([name], factor)]
         yield Explanation("step_scaled", f"the whole step is {factor:.4g} times the definition's", covers)
+
+
+_EXPLAINERS = (
+    _untouched,
+    _swapped,
+    _mistake,
+    _not_stepped,
+    _earlier,
+    _buffers,
+    _rounded,
+    _clip_norm,
+    _weights,
+    _scaled,
+)

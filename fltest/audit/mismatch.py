@@ -7,19 +7,21 @@ from functools import cached_property
 
 import numpy as np
 
-from fltest._base.arrays import Weights, conform
+from fltest._base.arrays import Weights, conform, only
 from fltest.audit.comparison import Comparison
+from fltest.audit.lineage import Lineage
 from fltest.audit.weighting import Fit, fit_shares
 from fltest.strategies import Strategy
-from fltest.strategies._bounds import UndefinedError
+from fltest.strategies._bounds import UndefinedError, sum_bound, weighted_mean
 from fltest.strategies._definition import Mistake
+from fltest.strategies._precision import precision_of
 
 
 class Mismatch:
     """A round whose result is not what its strategy expects. `names` are the tensors still to explain."""
 
-    def __init__(self, strategy: Strategy, comparison: Comparison) -> None:
-        self.strategy, self.comparison = strategy, comparison
+    def __init__(self, strategy: Strategy, comparison: Comparison, lineage: Lineage) -> None:
+        self.strategy, self.comparison, self.lineage = strategy, comparison, lineage
         self.round, self.expected, self.flat = comparison.round, comparison.expected, comparison.flat
         self.found = comparison.round.result
         self.names = [gap.tensor for gap in comparison.failing]
@@ -36,6 +38,15 @@ class Mismatch:
         mistakes: list[Mistake] = []
         with suppress(UndefinedError):
             mistakes += self.strategy.mistakes(round, self.expected)
+        shares = self.expected.shares
+        if shares is not None and not self.strategy.clips and abs(shares.sum() - 1) > 1e-9:
+            message = f"weights that are meant for the updates, and sum to {shares.sum():.4g}, were put on the models"
+            on_models = weighted_mean(round, shares)
+            mistakes.append(Mistake("weights_on_models", message, on_models.value, on_models.bound))
+        if others := [name for name in round.model if name not in round.layout.trainable]:
+            plain = weighted_mean(round, round.equal_shares)
+            message = "buffers were averaged with equal weights, and not by examples like the parameters"
+            mistakes.append(Mistake("buffers_unweighted", message, only(plain.value, others), plain.bound))
         if not self.strategy.has_state:
             replies = [replace(reply, arrays=_through_float16(reply.arrays)) for reply in round.replies]
             value, _ = self.strategy.aggregate(replace(round, replies=replies), None, np.random.default_rng(0))
@@ -62,6 +73,12 @@ class Mismatch:
             for name in self.names
             if name in mistake.value and self.matches(name, mistake.value[name], bound[name])
         ]
+
+    def resembles(self, other: Weights, names: Collection[str]) -> bool:
+        """Whether these tensors of the result are the other model's, but for the rounding of a mean of its copies."""
+        round = self.round
+        bounds = {name: sum_bound(len(round.replies), np.abs(other[name]), precision_of(round, name)) for name in names}
+        return all(self.comparison.gap(name, other[name], bounds[name]).ratio <= 0.5 for name in names)
 
     def equals(self, other: Weights, names: Collection[str]) -> bool:
         """Whether these tensors of the result are the other model's, exactly."""

@@ -38,7 +38,7 @@ class FormulaAggregator:
             population=self._population,
         )
         rng = derive_rng(self._seed, "server noise", self._rounds)
-        round, constants = set_aside_constants(round)
+        round, constants = set_aside_constants(self._strategy.counted(round))
         with np.errstate(all="ignore"):
             model, self._state = self._strategy.aggregate(round, self._state, rng)
         model |= {name: np.where(mask, self._model[name], model[name]) for name, mask in constants.items()}

@@ -22,7 +22,8 @@ class SharedModel:
         if self.local and not trainable:
             raise FLTestError("local_tensors: it names every parameter, so nothing is left to federate")
         self.initial = own | strategy.shared(own, trainable)
-        dtypes = {name: task.layout.dtypes.get(name, array.dtype.name) for name, array in self.initial.items()}
+        # A strategy's own tensor, such as control/fc1.weight, has its parameter's type.
+        dtypes = {name: task.layout.dtypes[name if name in own else name.partition("/")[2]] for name in self.initial}
         self.layout = Layout(dtypes, trainable)
         self.tied_to = {name: task.tied_to[name] if task.tied_to.get(name) in own else name for name in self.initial}
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from fltest.records.stored import Record
 
-Stage = Literal["participation", "delivery", "aggregation", "health", "privacy", "evaluation"]
+Stage = Literal["participation", "delivery", "training", "aggregation", "health", "privacy", "evaluation"]
 CheckStatus = Literal["PASS", "FAIL", "SKIP", "INCONCLUSIVE"]
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights, is_finite, update_norm
+from fltest._base.arrays import Weights, digest, is_finite, update_norm
 from fltest._base.model import Positive
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, UndefinedError, mean_bound, mean_move, norm_tolerance, weighted_mean
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._precision import coarsest
+from fltest.strategies._steps import CLIP, MEAN, NEW_MODEL, UPDATE, Step
 
 
 def update_norms(round: Round, names: Sequence[str]) -> np.ndarray:
@@ -49,12 +50,23 @@ def _of_finite_part(round: Round) -> np.ndarray:
     )
 
 
+def _distinct(round: Round) -> list[str]:
+    """The floating-point tensors, without the further names of a tied one."""
+    models = [round.model, *(reply.arrays for reply in round.replies)]
+    return list({tuple(digest({"": one[name]}) for one in models): name for name in round.layout.floats}.values())
+
+
 def readings(round: Round) -> Iterator[tuple[Round, np.ndarray, str | None]]:
-    """The round, its norms and any doubt: as defined, then in each other safe way with a norm that overflows."""
+    """The round, its norms and any doubt: as defined, and then in each other safe way.
+
+    A tied tensor may count once, and a norm may overflow.
+    """
     if not is_finite(round.model):
         raise UndefinedError("the global model is not finite, so no update has a norm")
     norms = update_norms(round, round.layout.floats)
     yield round, norms, None
+    if len(distinct := _distinct(round)) < len(round.layout.floats):
+        yield round, update_norms(round, distinct), None
     overflows = ~(norms < coarsest(round).largest ** 0.5)
     if overflows.any():
         dropped = np.where(overflows, np.inf, norms)
@@ -89,6 +101,9 @@ class Clipping(Strategy):
             for name in round.layout.floats:
                 model[name] = model[name] + rng.normal(0, deviation, model[name].shape)
         return model
+
+    def steps(self) -> list[Step]:
+        return [UPDATE, CLIP, MEAN, NEW_MODEL]
 
     def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
         return self._release(round, update_norms(round, round.layout.floats), self.clip_norm, rng), None

@@ -1,7 +1,7 @@
 """What rules share that rank the clients afresh at each coordinate, unweighted."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, size_of, sum_bound
 from fltest.strategies._definition import Strategy
 from fltest.strategies._precision import precision_of
+from fltest.strategies._steps import Step
 
 
 class Coordinatewise(Strategy):
@@ -17,6 +18,7 @@ class Coordinatewise(Strategy):
 
     is_robust = True
     is_weighted = False
+    middle: ClassVar[list[Step]]  # from the ranked values to the result
 
     def dropped(self, num_clients: int) -> int:
         """How many values go from each end."""
@@ -25,6 +27,9 @@ class Coordinatewise(Strategy):
     def _kept(self, values: np.ndarray) -> np.ndarray:
         cut = self.dropped(len(values))
         return np.sort(values, axis=0)[cut : len(values) - cut]
+
+    def steps(self) -> list[Step]:
+        return [Step("ranking", "d = sort(y)"), *self.middle, Step("new model", "x = d")]
 
     def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
         return {name: self._kept(round.stack(name)).mean(axis=0) for name in round.model}, None

@@ -9,6 +9,7 @@ from fltest._base.arrays import Weights
 from fltest._base.hooks import Params, RunFacts
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation
+from fltest.strategies._steps import Step
 
 
 class Mistake(NamedTuple):
@@ -92,6 +93,10 @@ class Strategy(Params):
         """Whether a server may leave it so."""
         return self.must_skip(num_replies, num_drawn)
 
+    def counted(self, round: Round) -> Round:
+        """The round with the weights that the server gives its replies. All that follows gets this one."""
+        return round
+
     def aggregate(self, round: Round, state: Any, rng: "np.random.Generator") -> tuple[Weights, Any]:
         """The next global model in float64, and the next state. The first state is None."""
         raise NotImplementedError
@@ -106,6 +111,10 @@ class Strategy(Params):
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         """The likely ways to get this algorithm wrong. The diagnosis tests each against the result."""
         yield from ()
+
+    def steps(self) -> list[Step]:
+        """The same formula once more, if it can be said so. The diagnosis tries every single change to it."""
+        return []
 
     def leaks(self, round: Round) -> Iterator[tuple[str, str]]:
         """A cause and a sentence for each way in which the server has seen more of a reply than it may."""

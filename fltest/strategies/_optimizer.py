@@ -1,7 +1,7 @@
 """What server optimizers share. They step parameters and average buffers."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, mean_bound
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._precision import Precision, precision_of
+from fltest.strategies._steps import MEAN, NEW_MODEL, UPDATE, Step
 
 
 class ServerOptimizer(Strategy):
@@ -73,6 +74,8 @@ def stepped_buffers(round: Round, value: Weights, bound: Weights) -> Mistake:
 class AdaptiveOptimizer(ServerOptimizer):
     """The family of Reddi et al. 2021, which differ in their second moment."""
 
+    second_formula: ClassVar[str]
+
     eta: Positive = 0.01
     beta_1: Decay = 0.9
     tau: Positive = 1e-3
@@ -85,6 +88,16 @@ class AdaptiveOptimizer(ServerOptimizer):
     def second_moment_range(self, v: list[Any], squared: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         """The same for the ends of intervals."""
         return self.second_moment(v[0], squared[0]), self.second_moment(v[1], squared[1])
+
+    def steps(self) -> list[Step]:
+        return [
+            UPDATE,
+            MEAN,
+            Step("first moment", "m = beta_1 * m + (1 - beta_1) * d", "m = d", "m = 0"),
+            Step("second moment", self.second_formula, state="v = initial_v"),
+            Step("step", "d = eta * m / (sqrt(v) + tau)"),
+            NEW_MODEL,
+        ]
 
     def rates(self, count: int) -> tuple[float, float]:
         """η and τ for the step with this number, counted from 1."""

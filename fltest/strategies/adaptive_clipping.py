@@ -14,6 +14,7 @@ from fltest._base.rounds import Round
 from fltest.strategies._bounds import SIGMAS, Expectation, deviation_range, norm_tolerance
 from fltest.strategies._clipping import clipped_shares, readings, update_norms
 from fltest.strategies._definition import Mistake
+from fltest.strategies._steps import MEAN, NEW_MODEL, UPDATE, Step
 from fltest.strategies.fixed_clipping import FixedClipping
 
 
@@ -60,6 +61,16 @@ class AdaptiveClipping(FixedClipping):
 
     def _next_norm(self, clip_norm: float, not_clipped: float, num_clients: int) -> float:
         return clip_norm * math.exp(-self.eta * (not_clipped / num_clients - self.target_quantile))
+
+    def steps(self) -> list[Step]:
+        return [
+            UPDATE,
+            Step("count", "b = total(u * (norm(d) <= C))"),
+            Step("clip", "d = d * minimum(1, C / norm(d))"),
+            MEAN,
+            NEW_MODEL,
+            Step("next norm", "C = C * exp(-eta * (b - target_quantile))", state="C = clip_norm"),
+        ]
 
     def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
         clip_norm = state or self.clip_norm

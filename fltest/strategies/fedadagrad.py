@@ -9,6 +9,8 @@ from fltest.strategies._optimizer import AdaptiveOptimizer
 class FedAdagrad(AdaptiveOptimizer):
     """m = β₁m + (1−β₁)Δ; v = v + Δ²; x + ηm/(√v + τ)."""
 
+    second_formula = "v = v + d**2"
+
     beta_1: Decay = 0.0
 
     def second_moment(self, v: np.ndarray, squared: np.ndarray) -> np.ndarray:

@@ -10,10 +10,13 @@ from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation
 from fltest.strategies._definition import Mistake
 from fltest.strategies._optimizer import AdaptiveOptimizer, stepped_buffers
+from fltest.strategies._steps import Step
 
 
 class FedAdam(AdaptiveOptimizer):
     """m = β₁m + (1−β₁)Δ; v = β₂v + (1−β₂)Δ²; x + ηm/(√v + τ). No bias correction, unless Adam's own is asked for."""
+
+    second_formula = "v = beta_2 * v + (1 - beta_2) * d**2"
 
     beta_2: Decay = 0.99
     bias_correction: bool = False
@@ -27,6 +30,13 @@ class FedAdam(AdaptiveOptimizer):
 
     def second_moment(self, v: np.ndarray, squared: np.ndarray) -> np.ndarray:
         return self.beta_2 * v + (1 - self.beta_2) * squared
+
+    def steps(self) -> list[Step]:
+        *moments, step, new_model = super().steps()
+        if not self.bias_correction:
+            return [*moments, step, new_model]
+        correction = Step("bias correction", "c1, c2 = 1 - beta_1**t, 1 - beta_2**t", "c1 = c2 = 1")
+        return [*moments, correction, Step("step", "d = eta * (m / c1) / (sqrt(v / c2) + tau)"), new_model]
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         yield from super().mistakes(round, expected)

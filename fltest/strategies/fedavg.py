@@ -7,10 +7,14 @@ from fltest._base.arrays import Weights
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, weighted_mean
 from fltest.strategies._definition import Strategy
+from fltest.strategies._steps import MEAN, NEW_MODEL, UPDATE, Step
 
 
 class FedAvg(Strategy):
     """x + Δ, Δ being the example-weighted mean update."""
+
+    def steps(self) -> list[Step]:
+        return [UPDATE, MEAN, NEW_MODEL]
 
     def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
         return round.mean(round.shares), None

@@ -7,6 +7,7 @@ import numpy as np
 from fltest._base.model import Decay, Positive
 from fltest.strategies._optimizer import ServerOptimizer
 from fltest.strategies._precision import Precision
+from fltest.strategies._steps import MEAN, NEW_MODEL, UPDATE, Step
 
 
 class FedAvgM(ServerOptimizer):
@@ -14,6 +15,10 @@ class FedAvgM(ServerOptimizer):
 
     eta: Positive = 1.0
     beta: Decay = 0.9
+
+    def steps(self) -> list[Step]:
+        momentum = Step("momentum", "m = beta * m + d", "m = d", "m = 0")
+        return [UPDATE, MEAN, momentum, Step("step", "d = eta * m"), NEW_MODEL]
 
     def step(self, delta: np.ndarray, moments: Any) -> tuple[np.ndarray, Any]:
         velocity = delta if moments is None else self.beta * moments + delta

@@ -7,6 +7,7 @@ from fltest._base.arrays import Weights
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, UndefinedError, weighted_mean, weighted_step
 from fltest.strategies._definition import Mistake, Strategy, Work
+from fltest.strategies._steps import MEAN, NEW_MODEL, UPDATE, Step
 
 
 class FedNova(Strategy):
@@ -21,6 +22,10 @@ class FedNova(Strategy):
     def _expectation(self, round: Round) -> Expectation:
         steps = round.extra("steps")
         return weighted_step(round, (round.shares @ steps) * round.shares / steps, round.shares)
+
+    def steps(self) -> list[Step]:
+        scale = Step("effective steps", "d = d * total(p * steps)")
+        return [UPDATE, Step("normalisation", "d = d / steps"), MEAN, scale, NEW_MODEL]
 
     def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
         return self._expectation(round).value, None

@@ -11,6 +11,8 @@ from fltest.strategies._optimizer import AdaptiveOptimizer
 class FedYogi(AdaptiveOptimizer):
     """m = β₁m + (1−β₁)Δ; v = v − (1−β₂)Δ²·sign(v − Δ²); x + ηm/(√v + τ)."""
 
+    second_formula = "v = v - (1 - beta_2) * d**2 * sign(v - d**2)"
+
     beta_2: Decay = 0.99
 
     def second_moment(self, v: np.ndarray, squared: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Clipping with Gaussian noise at the server (McMahan et al. 2018)."""
 
+from dataclasses import replace
+
 from fltest._base.model import NonNegative
 from fltest._base.rounds import Round
 from fltest.strategies._clipping import Clipping
@@ -10,6 +12,12 @@ class FixedClipping(Clipping):
 
     noise_multiplier: NonNegative = 0.0
     client_side: bool = False  # where a framework clips; the result is the same
+    equal_weights: bool = False  # each reply counts once, whatever its examples
+
+    def counted(self, round: Round) -> Round:
+        if not self.equal_weights:
+            return round
+        return replace(round, replies=[replace(reply, weight=1) for reply in round.replies])
 
     def noise_deviation(self, clip_norm: float, round: Round) -> float:
         return self.noise_multiplier * clip_norm / len(round.replies)

@@ -20,9 +20,13 @@ class LocalDp(Clipping):
     epsilon: Positive = 1.0
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
 
+    @property
+    def noise_on_each(self) -> float:
+        """The deviation of a client's noise."""
+        return self.sensitivity * math.sqrt(2 * math.log(1.25 / self.delta)) / self.epsilon
+
     def noise_deviation(self, clip_norm: float, round: Round) -> float:
-        on_each = self.sensitivity * math.sqrt(2 * math.log(1.25 / self.delta)) / self.epsilon
-        return on_each * float(np.linalg.norm(round.shares))
+        return self.noise_on_each * float(np.linalg.norm(round.shares))
 
     def warning(self, round: Round) -> str | None:
         if self.sensitivity >= self.clip_norm:

@@ -12,6 +12,7 @@ from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, UndefinedError, mean_move, norm_tolerance, weighted_step
 from fltest.strategies._definition import Mistake, Strategy, Work
 from fltest.strategies._precision import coarsest
+from fltest.strategies._steps import NEW_MODEL, UPDATE, Step
 
 LEAST_LOSS = 1e-10  # added to each, as in the authors' code, since a loss of 0 has no negative power
 
@@ -39,6 +40,15 @@ class QFedAvg(Strategy):
         for name in round.layout.trainable:
             expected.bound[name] = expected.bound[name] + 2 * norm_tolerance(round) * mean_move(round, name, shares)
         return expected
+
+    def steps(self) -> list[Step]:
+        return [
+            UPDATE,
+            Step("curvature", "h = q * loss ** (q - 1) * (norm(d) / lr) ** 2 + loss**q / lr"),
+            Step("weighting", "d = loss**q * d / lr"),
+            Step("sum", "d = total(d) / total(h)"),
+            NEW_MODEL,
+        ]
 
     def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
         return self._expectation(round, round.extra("loss")).value, None

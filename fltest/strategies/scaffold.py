@@ -10,6 +10,7 @@ from fltest._base.model import Positive
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, weighted_step
 from fltest.strategies._definition import Mistake, Strategy, Work
+from fltest.strategies._steps import NEW_MODEL, PLAIN_MEAN, RATE, UPDATE, Step
 
 CONTROL = "control/"  # before a parameter's name: c in the model, Δcᵢ in a reply, and cᵢ in what a client keeps
 
@@ -49,6 +50,9 @@ class Scaffold(Strategy):
         for name in (name for name in round.model if name.startswith(CONTROL)):
             expected.value[name] = round.model[name] + expected.value[name] * len(shares) / population
         return expected
+
+    def steps(self) -> list[Step]:
+        return [UPDATE, PLAIN_MEAN, RATE, NEW_MODEL]
 
     def aggregate(self, round: Round, state: Any, rng: Any) -> tuple[Weights, Any]:
         return next(self.expectations(round, state)).value, None

@@ -2,10 +2,13 @@
 
 from fltest._base.model import Natural
 from fltest.strategies._coordinatewise import Coordinatewise
+from fltest.strategies._steps import Step
 
 
 class TrimmedMean(Coordinatewise):
     """The mean without the `trim` lowest and highest, by coordinate."""
+
+    middle = [Step("trimming", "d = between(d, trim, n - trim)"), Step("mean", "d = average(d)")]
 
     trim: Natural = 1
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fltest._base.rounds import ClientId, Evaluation, ReplyStatus
+from fltest._base.rounds import ClientId, Evaluation, ReplyStatus, TrainingGap
 
 TRACE_VERSION = 1
 HEADER_FILE = "trace.json"
@@ -51,6 +51,7 @@ class ReplyEntry(_File):
     told: dict[str, float | str] = {}
     metrics: dict[str, float] = {}
     state: tuple[str, str] = ("", "")
+    training: list[TrainingGap] = []
     seconds: float = 0.0  # spent on writing the arrays
 
 

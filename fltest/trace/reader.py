@@ -91,6 +91,7 @@ class Trace:
                 told=entry.told,
                 received=partial(self._model, folder / RECEIVED_FILE),
                 state=entry.state,
+                training=entry.training,
             )
             for folder, entry in entries
         ]

@@ -51,6 +51,8 @@ def has_class(strategy: Strategy) -> bool:
         isinstance(strategy, FedAdam) and strategy.bias_correction
     ):
         return False
+    if isinstance(strategy, FixedClipping) and strategy.equal_weights:
+        return False
     return type(strategy) in _CLASSES and not (isinstance(strategy, AdaptiveOptimizer) and strategy.initial_v)
 
 
