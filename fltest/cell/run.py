@@ -32,6 +32,7 @@ from fltest.records.cells import (
     TRACE_FOLDER,
     CellRecord,
 )
+from fltest.records.findings import Finding
 from fltest.records.stored import with_checksum
 from fltest.trace.format import round_folder
 
@@ -92,6 +93,12 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     history, audit = status.history(), status.audit() if job.audit else None
     if audit:
         audit.warnings += status.warnings()
+        for message in status.device_uses():
+            audit.add(
+                Finding(
+                    round=len(history) + 1, stage="delivery", cause="wrong_device", message=message, reproduced=True
+                )
+            )
     params, rounds = effective_settings(spec), spec.num_rounds
     if spec.app:
         params, rounds = params | status.params() | ({"num_rounds": len(history)} if history else {}), len(history)
@@ -165,8 +172,3 @@ def _store(record: CellRecord, scratch: Path, folder: Path) -> None:
         shutil.move(kept, folder)
     name = METRICS_FILE if record.status == "success" else FAILURE_FILE
     write_atomically(folder / name, with_checksum(record))
-
-
-def run_forked(folder: Path, lifeline: Any) -> None:
-    """The fork server's entry: run the cell and exit with its status."""
-    sys.exit(run_cell(folder, lifeline))

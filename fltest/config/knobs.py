@@ -154,6 +154,26 @@ class Knobs(Model):
             is_switch=True,
         ),
     ] = "full"
+    trainer: Annotated[
+        str,
+        OneOf("trainer", ["fltest", "framework"]),
+        Knob(
+            "whose local training runs on APPFL, pfl and fluke: fltest or framework",
+            True,
+            "cell",
+            lambda s: s.trainer != "fltest" and backend_named(s.framework)._has_trainer,
+            is_switch=True,
+        ),
+    ] = "fltest"
+    cuda_probe: Annotated[
+        bool,
+        Knob(
+            "under `device: cpu`, make CUDA appear present",
+            scope="cell",
+            matters=lambda s: s.cuda_probe and s.device == "cpu",
+            is_switch=True,
+        ),
+    ] = False
     timeout: Annotated[
         Positive, Field(le=1e7), Knob("seconds after which a cell is stopped and fails", scope="machine")
     ] = 7200.0

@@ -17,6 +17,7 @@ from fltest.config.job import Job
 from fltest.config.spec import code_references, detector_of
 from fltest.federation.context import Context
 from fltest.federation.detection import Detector
+from fltest.federation.devices import watch_cuda
 from fltest.federation.imports import ImportWatcher
 from fltest.federation.server import RoundCloser
 from fltest.federation.status import CellStatus
@@ -35,6 +36,8 @@ class CellContext(Context):
         super().__init__(self._job.spec, scratch)
         self._status = CellStatus(scratch)
         self._imports = ImportWatcher(self._job, scratch)
+        if self.spec.device == "cpu":
+            watch_cuda(self._status, probe=self.spec.cuda_probe)
 
     @cached_property
     def task(self) -> ClassificationTask:

@@ -96,6 +96,15 @@ class CellStatus:
         file = self._folder / "error"
         return file.read_text("utf-8") if file.exists() else None
 
+    def add_device_use(self, message: str) -> None:
+        """Note that CUDA was reached for. That ends the cell."""
+        write_atomically(self._folder / "devices" / stable_hash(message), message)
+        self.add_error(message)
+
+    def device_uses(self) -> list[str]:
+        """Each of them once."""
+        return sorted(file.read_text("utf-8") for file in self._folder.glob("devices/[!.]*"))
+
     def add_stop(self, message: str) -> None:
         """Note that this error is the framework's rightful answer to a client's planned failure."""
         write_atomically(self._folder / "stop", message)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.app_opt.pt.job_config.model import PTModel
 from nvflare.app_opt.pt.recipes.fedopt import FedOptRecipe
 from nvflare.client.config import TransferType
@@ -82,7 +83,8 @@ def build_job(federation: Federation) -> Any:
         )
         return job_of(recipe)
     job = FedJob(name=JOB_NAME, min_clients=spec.num_clients)
-    job.to_server(PTModel(JobModel(scratch), initial_ckpt=checkpoint))
+    model = JobModel(scratch)
+    job.to_server(PTModel(model, PTFileModelPersistor(model, source_ckpt_file_full_name=checkpoint, load_device="cpu")))
     job.to_server(build_controller(scratch))
     transfer = TransferType.DIFF if sends_differences(spec) else TransferType.FULL
     job.to_clients(ScriptRunner(script=str(script), script_args=scratch, params_transfer_type=transfer))
