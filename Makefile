@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Runs a command in a network namespace with only loopback, where the machine allows that.
 OFFLINE := scripts/offline.sh
 
-.PHONY: install run test test-slow test-slurm lint format benchmark pins
+.PHONY: install frameworks run test test-slow test-slurm lint format benchmark pins
 
 install: $(VENV)/.installed
 
@@ -12,6 +12,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[flower,nvflare,slurm,dev]'
 	touch $@
+
+frameworks: install
+	$(BIN)/fltest install appfl pfl fluke
 
 run: install
 	$(BIN)/snakemake --cores all --quiet rules host progress
@@ -38,11 +41,13 @@ format: install
 	$(BIN)/ruff format .
 	$(BIN)/snakefmt Snakefile workflow/rules
 
-benchmark: install
+benchmark: frameworks
 	$(OFFLINE) $(BIN)/python benchmarks/audit.py
 	$(OFFLINE) $(BIN)/python benchmarks/speed.py
 	$(OFFLINE) $(BIN)/python benchmarks/apps.py
 	$(OFFLINE) $(BIN)/python benchmarks/hunt.py
+	$(OFFLINE) $(BIN)/python benchmarks/rounds.py
+	$(OFFLINE) $(BIN)/python benchmarks/frameworks.py
 
 pins:
 	$(BIN)/python -m pip list --format freeze --exclude fltest --exclude pip > constraints.txt

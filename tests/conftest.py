@@ -3,10 +3,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import EXAMPLES, FIXTURES, TINY, edited_copy, specs_of
+from helpers import APART, EXAMPLES, FIXTURES, TINY, edited_copy, specs_of
 from hypothesis import settings
 
 from fltest.cell.sandbox import ENVIRONMENT
+from fltest.config.environments import version_of
 from fltest.config.job import Job
 from fltest.pipeline.launcher import Launcher
 from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, read_cell
@@ -31,6 +32,7 @@ class Cells:
         self.data, self.root = data, root
         self.launcher = Launcher()
         runs = [{"framework": name, "engine": "inprocess"} for name in ("flwr", "flwr_legacy", "nvflare")]
+        runs += filter(version_of, APART)
         runs.append({"app": str(EXAMPLES / "apps" / "flower_app")})
         self.launcher.warm_up(specs_of(strategy="fedavgm", runs=runs))
 

@@ -6,9 +6,11 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
 from fltest.audit.outcomes import audit_outcomes
+from fltest.config.environments import version_of
 from fltest.config.labels import Labeller
 from fltest.config.loading import config_from_data
 from fltest.config.spec import aggregation_source, effective_settings
@@ -22,6 +24,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 FLOWER_APP, NVFLARE_JOB = EXAMPLES / "apps" / "flower_app", EXAMPLES / "apps" / "nvflare_job"
 NUMPY_APP, LEGACY_APP = FIXTURES / "apps" / "numpy_app", FIXTURES / "apps" / "legacy_app"
 BIN = Path(sys.executable).parent
+APART = ("appfl", "pfl", "fluke")
 TINY = {
     "dataset": "fashion_mnist_mini",
     "data_distribution": "dirichlet",
@@ -139,3 +142,18 @@ def processes_under(*folders):
         for process in psutil.process_iter(["cwd", "status"])
         if (process.info["cwd"] or "").startswith(tuple(map(str, folders))) and process.info["status"] != "zombie"
     ]
+
+
+def case(framework, *values):
+    """A test's parameters, skipped unless `fltest install` has made the framework's environment, if it needs one."""
+    is_missing = framework in APART and not version_of(framework)
+    return pytest.param(*values, marks=pytest.mark.skipif(is_missing, reason=f"needs: fltest install {framework}"))
+
+
+def assert_passes(record):
+    assert (record.error, record.stopped, record.audit.findings, record.audit.inconclusive) == (None, None, [], {})
+    assert list(record.audit.error_over_bound) == list(record.history)
+
+
+def sums(record):
+    return [metrics["gm_weight_sum"] for metrics in record.history.values()]

@@ -14,7 +14,15 @@ from fltest.config.choices import StrategyChoice
 from fltest.config.datasets import describe_dataset
 from fltest.config.knobs import KNOBS, MODELS, samples
 from fltest.config.schema import Config, Run
-from fltest.config.spec import RunSpec, abilities_needed, detector_of, per_round, why_no_diff
+from fltest.config.spec import (
+    RunSpec,
+    abilities_needed,
+    aggregation_source,
+    detector_of,
+    framework_trains,
+    per_round,
+    why_no_diff,
+)
 from fltest.defenses import SERVER_DEFENSES
 
 # The fuzzable knobs that `clashes` reads; whether a combination can run depends on these alone.
@@ -29,6 +37,8 @@ CONSTRAINED_KNOBS = (
     "num_rounds",
     "strategy",
     "transfer",
+    "trainer",
+    "local_tensors",
 )
 
 
@@ -125,7 +135,7 @@ def clashes(spec: RunSpec) -> Iterator[str]:
         yield f"clients_per_round: {spec.clients_per_round} is more than num_clients ({spec.num_clients})"
     for ability in abilities_needed(spec):
         if ability not in backend_named(spec.framework)._abilities:
-            yield f"framework: {spec.framework} cannot run with {ability}; use one of FLTest's own backends"
+            yield f"framework: {spec.framework} cannot run with {ability}; {_able(ability)} can"
     if spec.data_distribution == "pathological" and spec.classes_per_partition > spec.num_classes:
         yield (
             f"classes_per_partition: {spec.classes_per_partition} is more than "
@@ -138,6 +148,10 @@ def clashes(spec: RunSpec) -> Iterator[str]:
         yield f"implementation: it needs framework {', '.join(others)} or {last}, not {spec.framework}"
     if KNOBS["transfer"].matters(spec) and (why := why_no_diff(spec)):
         yield f"transfer: diff cannot run: {why}"
+    if framework_trains(spec) and spec.local_tensors:
+        yield f"trainer: {spec.framework}'s own cannot keep local_tensors"
+    if framework_trains(spec) and spec.strategy.name == "scaffold" and aggregation_source(spec) == "supplied":
+        yield f"trainer: {spec.framework} has none for scaffold"
     facts = RunFacts(
         num_clients=spec.num_clients,
         clients_per_round=per_round(spec),
@@ -164,3 +178,7 @@ def clashes(spec: RunSpec) -> Iterator[str]:
                 f"attacks: {attack.name}: target_clients has {attack.target_clients[-1]}, "
                 f"but num_clients {spec.num_clients} makes clients 0 to {spec.num_clients - 1}"
             )
+
+
+def _able(ability: str) -> str:
+    return ", ".join(name for name, backend in backends().items() if ability in backend._abilities)

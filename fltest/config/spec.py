@@ -123,6 +123,11 @@ def abilities_needed(spec: RunSpec) -> list[str]:
     return [name for name in asked if asked[name]]
 
 
+def framework_trains(spec: RunSpec) -> bool:
+    """Whether the framework's own local training runs in place of FLTest's."""
+    return KNOBS["trainer"].matters(spec)
+
+
 def why_no_diff(spec: RunSpec) -> str | None:
     """Why a backend that has DIFF transfer cannot use it for this strategy, if it cannot."""
     if aggregation_source(spec) == "supplied":

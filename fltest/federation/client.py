@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights, conform, digest, only
+from fltest._base.arrays import Weights, conform, digest
 from fltest._base.errors import PlannedFailureError
 from fltest._base.rounds import Reply, Told, with_extras
 from fltest._base.seeds import derive_rng, derive_seed
 from fltest.federation.context import Context
-from fltest.tasks.task import Assignment
+from fltest.federation.training import is_retrained, train, training_gaps
+from fltest.tasks.task import Trainer
 from fltest.trace.format import EvaluationEntry, ReplyEntry
 
 
@@ -24,6 +25,7 @@ class Client:
     _node: str
     _memory: Weights | None = None  # the framework's store for what it keeps, changed in place; or else the context's
     _is_filtered: bool = False  # the framework applies the strategy's privacy filter
+    _trainer: Trainer | None = None  # the framework's own
 
     def fit(
         self, weights: Mapping[str, Any], round: int, settings: Mapping[str, Any] | None = None
@@ -41,7 +43,9 @@ class Client:
             if failure == "error":
                 reply, used, kept = Reply(index, {}, 0, status="failed"), dict(told), found
             else:
-                reply, used, kept = train(cell, index, round, received, told, found)
+                reply, used, kept = train(cell, index, round, received, told, found, self._trainer)
+            is_compared = self._trainer and is_retrained(cell, index)
+            gaps = training_gaps(cell, reply, round, received, told, found) if is_compared else []
             if failure and reply.arrays:
                 reply = replace(reply, arrays=malformed(reply.arrays, failure), status="malformed")
             entry = ReplyEntry(
@@ -52,6 +56,7 @@ class Client:
                 told={"round": round, **used},
                 metrics=dict(reply.metrics),
                 state=(digest(found) if found else "", digest(kept) if kept else ""),
+                training=gaps,
             )
             cell.add_reply(entry, received, reply)
             self._keep(kept)
@@ -90,36 +95,6 @@ class Client:
             return reply.arrays
         cell.add_seen(self._index, seen)
         return conform({name: start[name] + update for name, update in seen.items()}, start)
-
-
-def train(
-    cell: Context, client: int, round: int, received: Weights, told: dict[str, Any], kept: Weights
-) -> tuple[Reply, Told, Weights]:
-    """The task's training within the strategy's client half: the reply, the settings used, and what is kept."""
-    shared, strategy = cell.shared, cell.strategy
-    model = shared.whole(received, kept)
-    start = conform(received, shared.initial)
-    trained = cell.task.train(
-        Assignment(
-            client=client,
-            round=round,
-            model=model,
-            told=told,
-            local=shared.local,
-            correction=strategy.correction(start, kept),
-            needs_loss="loss" in strategy.extra_names,
-            peers=cell.peers,
-        )
-    )
-    own = {name: array for name, array in trained.model.items() if name not in shared.local}
-    with np.errstate(all="ignore"):
-        sent, kept = strategy.send(own, start, kept, trained.work)
-    extras = {name: np.array(value, np.float64) for name, value in strategy.extras(trained.work).items()}
-    return (
-        Reply(client, sent, trained.weight, extras, trained.metrics),
-        trained.told,
-        kept | only(trained.model, shared.local),
-    )
 
 
 def malformed(arrays: Weights, kind: str) -> Weights:

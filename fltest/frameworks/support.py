@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,6 +53,11 @@ def _argument_names(factory: Any) -> set[str]:
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
             break
     return names
+
+
+def in_reply_order(cell: Context, sampled: Sequence[int]) -> list[int]:
+    """For a framework that calls one client after another: those that train in place of its sample, in their order."""
+    return cell.accepted(cell.draw(sampled), int)
 
 
 def seed_sampler(cell: Context) -> None:

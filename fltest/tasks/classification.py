@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from fltest._base.arrays import Examples, Weights, conform, digest, only, update_of
 from fltest._base.hooks import Spread
@@ -22,6 +23,7 @@ from fltest.tasks.evaluation import evaluate
 from fltest.tasks.hooks import apply_to_examples, apply_to_update, claimed_count, hooks_for
 from fltest.tasks.inversion import invert
 from fltest.tasks.learner import Learner, TrainingSettings
+from fltest.tasks.models import build_model
 from fltest.tasks.task import Assignment, Trained
 
 
@@ -47,10 +49,13 @@ class ClassificationTask:
         hooks = hooks_for(spec, client, round)
         examples = apply_to_examples(hooks, self._data.shard(client))
         loss = float(learner.score(examples)[1].mean()) if assignment.needs_loss else math.nan
-        steps = learner.train(
-            examples, settings, derive_rng(spec.seed, "training", client, round), assignment.correction
-        )
-        trained, shared = learner.weights(), [name for name in start if name not in assignment.local]
+        rng = derive_rng(spec.seed, "training", client, round)
+        if assignment.trainer:
+            batches = learner.batches(examples, settings.batch_size, rng)
+            steps, trained = settings.epochs * len(batches), assignment.trainer(batches, learner.loss)
+        else:
+            steps, trained = learner.train(examples, settings, rng, assignment.correction), learner.weights()
+        shared = [name for name in start if name not in assignment.local]
         weight, metrics = claimed_count(hooks, len(examples.y)), dict[str, float]()
         known: dict[str, Any] = {"_weight": weight, "_peers": assignment.peers, "_metrics": metrics}
         hooks = [
@@ -62,6 +67,10 @@ class ClassificationTask:
         used = {**asdict(settings), "device": learner.parameters[0].device.type}
         momentum = spec.client_momentum if spec.optimizer == "SGD" else 0.0
         return Trained(trained, weight, used, Work(steps, settings.lr, momentum, loss), metrics)
+
+    def new_model(self) -> torch.nn.Module:
+        """One with the initial weights, for a framework's own trainer."""
+        return build_model(self._spec, self.input_shape)
 
     def _honest(self, assignment: Assignment, attackers: Collection[int]) -> Spread:
         """Their training is done again here, since clients may run in any order and in any process."""

@@ -15,6 +15,7 @@ from fltest._base.arrays import Examples, Weights, conform, layout_problem, to_n
 from fltest._base.errors import FLTestError
 from fltest.config.knobs import MODELS
 from fltest.config.spec import RunSpec
+from fltest.tasks.batches import ShuffledBatches
 from fltest.tasks.models import build_model, input_type
 
 
@@ -87,8 +88,7 @@ class Learner:
         correction: Weights | None = None,
     ) -> int:
         """Train from the loaded weights, and return the number of steps. `correction` is added to each gradient."""
-        x, y = self.tensors(examples)
-        self._seed_dropout(int(rng.integers(2**62)))
+        batches = self.batches(examples, settings.batch_size, rng)
         step = self._optimizer(settings.lr)
         anchors = [parameter.detach().clone() for parameter in self.parameters] if settings.proximal_mu else []
         named = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
@@ -100,8 +100,8 @@ class Learner:
         self.model.train()
         steps = 0
         for _ in range(settings.epochs):
-            for batch in self._batches(len(y), settings.batch_size, rng):
-                loss = cross_entropy(self.logits(x.index_select(0, batch)), y.index_select(0, batch))
+            for x, y in batches:
+                loss = self.loss(self.model(x), y)
                 gradients = list(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
                 with torch.no_grad():
                     for place, anchor in enumerate(anchors):
@@ -113,11 +113,15 @@ class Learner:
                 steps += 1
         return steps
 
-    def _batches(self, count: int, size: int, rng: np.random.Generator) -> list[torch.Tensor]:
-        batches = list(torch.from_numpy(rng.permutation(count)).to(self.device).split(size))
-        if size > 1 and count > size and count % size == 1:
-            batches[-2:] = [torch.cat(batches[-2:])]  # BatchNorm cannot train on one example
-        return batches
+    def batches(self, examples: Examples, size: int, rng: np.random.Generator) -> ShuffledBatches:
+        """Those of one turn. This also seeds its dropout."""
+        x, y = self.tensors(examples)
+        self._seed_dropout(int(rng.integers(2**62)))
+        return ShuffledBatches(x.to(self._input_type), y, size, rng)
+
+    def loss(self, output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """Of a batch, in float32 or finer."""
+        return cross_entropy(output.to(torch.promote_types(output.dtype, torch.float32)), y)
 
     def _seed_dropout(self, seed: int) -> None:
         if self.device.type == "cpu":

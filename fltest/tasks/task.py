@@ -1,12 +1,25 @@
 """What a federation needs of any task."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from fltest._base.arrays import Weights
 from fltest._base.rounds import Layout, Told
 from fltest.strategies._definition import Work
+
+
+class Batches(Protocol):
+    """A client's pairs of input and target tensors. Each pass over them is the next epoch."""
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]: ...
+
+    def __len__(self) -> int: ...
+
+
+# A framework's own local training, given the batches and the loss. It starts from the model that it has received, and
+# returns the new one, with any tensors of the strategy's own.
+Trainer = Callable[[Batches, Callable[[Any, Any], Any]], Weights]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +34,7 @@ class Assignment:
     correction: Weights = field(default_factory=dict)  # added to each gradient
     needs_loss: bool = False
     peers: Callable[[], Sequence[int]] = tuple  # the clients whose replies will count, this one among them
+    trainer: Trainer | None = None
 
 
 class Trained(NamedTuple):

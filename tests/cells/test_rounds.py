@@ -1,7 +1,7 @@
 """Sampling, failures, evaluation on the clients and their state, through each framework's own code."""
 
 import pytest
-from helpers import TINY, config_of, made_up_run, specs_of
+from helpers import TINY, assert_passes, config_of, made_up_run, specs_of, sums
 
 from fltest import ConfigError
 from fltest.config.labels import Labeller
@@ -11,15 +11,6 @@ from fltest.testing.metamorphic import check_sweep
 
 FRAMEWORKS = ["flwr", "flwr_legacy", "nvflare"]
 SAMPLED = {"num_clients": 12, "clients_per_round": 5, "num_rounds": 3}
-
-
-def assert_passes(record):
-    assert (record.error, record.stopped, record.audit.findings, record.audit.inconclusive) == (None, None, [], {})
-    assert list(record.audit.error_over_bound) == list(record.history)
-
-
-def sums(record):
-    return [metrics["gm_weight_sum"] for metrics in record.history.values()]
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -82,4 +82,6 @@ def test_pitfalls_and_list(capsys):
     assert "[high] P4_misconfig_dp" in capsys.readouterr().out
     assert main(["pitfalls", "--strict", str(EXAMPLES / "pitfalls.yaml")]) == 1
     assert main(["list"]) == 0
-    assert ["median", "built-in", "built-in", "supplied"] in map(str.split, capsys.readouterr().out.splitlines())
+    assert ["median", "supplied", "supplied", "built-in", "built-in", "supplied", "supplied"] in map(
+        str.split, capsys.readouterr().out.splitlines()
+    )

@@ -4,11 +4,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from fltest.config.spec import RunSpec, abilities_needed
+from fltest.frameworks.torch_optimizers import torch_optimizer
 from fltest.strategies import Strategy
-from fltest.strategies.fedadagrad import FedAdagrad
-from fltest.strategies.fedadam import FedAdam
 from fltest.strategies.fedavg import FedAvg
-from fltest.strategies.fedavgm import FedAvgM
 from fltest.strategies.fedprox import FedProx
 from fltest.strategies.percentile_privacy import PercentilePrivacy
 from fltest.strategies.quantization import Quantization
@@ -21,17 +19,6 @@ _QUANTIZATION = "nvflare.app_opt.pt.quantization"
 _FILTERED = (PercentilePrivacy, SvtPrivacy, Quantization)
 
 
-def _torch_optimizer(strategy: Strategy) -> tuple[str, dict[str, Any]] | None:
-    # By exact type: a definition that extends one of these is another algorithm.
-    if type(strategy) is FedAvgM:
-        return "SGD", {"lr": strategy.eta, "momentum": strategy.beta}
-    if type(strategy) is FedAdagrad and not strategy.beta_1:
-        return "Adagrad", {"lr": strategy.eta, "eps": strategy.tau, "initial_accumulator_value": strategy.initial_v}
-    if type(strategy) is FedAdam and strategy.bias_correction and not strategy.initial_v:
-        return "Adam", {"lr": strategy.eta, "betas": [strategy.beta_1, strategy.beta_2], "eps": strategy.tau}
-    return None
-
-
 def _is_scaffold(strategy: Strategy) -> bool:
     return type(strategy) is Scaffold and strategy.eta == 1
 
@@ -41,7 +28,7 @@ def has_workflow(strategy: Strategy) -> bool:
     return (
         type(strategy) in (FedAvg, FedProx, *_FILTERED)
         or _is_scaffold(strategy)
-        or _torch_optimizer(strategy) is not None
+        or torch_optimizer(strategy) is not None
     )
 
 
@@ -52,7 +39,7 @@ def uses_scaffold(spec: RunSpec) -> bool:
 
 def server_optimizer(spec: RunSpec) -> dict[str, Any] | None:
     """FedOpt's `optimizer_args`, or None where the FedAvg controller runs the strategy."""
-    optimizer = None if spec.implementation else _torch_optimizer(spec.strategy.definition())
+    optimizer = None if spec.implementation else torch_optimizer(spec.strategy.definition())
     return {"path": f"torch.optim.{optimizer[0]}", "args": optimizer[1], "config_type": "dict"} if optimizer else None
 
 

@@ -1,0 +1,38 @@
+"""The part of a reproducer that drives one of fluke's servers."""
+
+from fltest.config.spec import RunSpec
+from fltest.frameworks.calls import Call
+from fltest.frameworks.drivers import Code, Driver, tailored
+from fltest.frameworks.fluke.catalog import server_for
+from fltest.frameworks.module_source import module_source
+from fltest.tasks.synthetic import Scenario
+
+_DRIVER = Driver(
+    ["from types import SimpleNamespace", "import torch", "from fluke.comm import Message  #? sends_more"],
+    """\
+def aggregate(model, rounds):
+    server = SERVER
+    for replies in rounds:
+        clients = [SimpleNamespace(index=client, n_examples=count) for client, (count, _) in replies.items()]
+        for client, (_, sent) in replies.items():  #? sends_more
+            server.channel.send(Message(float(sent["extra/steps"]), "local_a", client), "server")  #? fednova
+            changes = {name: sent.get(f"control/{name}", 0 * sent[name]) for name in tensors(model)}  #? scaffold
+            server.channel.send(Message(tensors(changes), "control", client), "server")  #? scaffold
+        server.aggregate(clients, [module_of(sent) for _, sent in replies.values()])
+    state = server.model.state_dict()
+    state |= {f"control/{name}": server.control[name] for name in PARAMETERS}  #? scaffold
+    return arrays(state)
+""",
+)
+
+
+def driver(spec: RunSpec, scenario: Scenario) -> Driver:
+    """For the spec's strategy."""
+    own, name = server_for(spec.strategy.definition()), spec.strategy.name
+    assert own is not None
+    server = Call(own[0], Code("module_of(model)"), None, Code(f"[None] * {spec.num_clients}"), **own[1])
+    wanted = {"fednova": name == "fednova", "scaffold": name == "scaffold"}
+    imports, function = tailored(_DRIVER, **wanted, sends_more=any(wanted.values()))
+    return Driver(
+        [*imports, *server.imports()], module_source(spec, scenario) + function.replace("SERVER", repr(server))
+    )
