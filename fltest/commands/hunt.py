@@ -10,11 +10,12 @@ from fltest._base.errors import ConfigError, FLTestError
 from fltest._base.model import CODE_REFERENCE, OneOf
 from fltest._base.sources import sources_of
 from fltest._base.usercode import is_reference
-from fltest.cell.environment import installed_versions
 from fltest.commands.check import options_of
 from fltest.commands.flags import strategy_flag
 from fltest.config.backends import aliases, backend_named, backends, known_packages
 from fltest.config.choices import StrategyChoice
+from fltest.config.descriptor import Backend
+from fltest.config.environments import version_of
 from fltest.config.expansion import expand_run_specs
 from fltest.config.hunts import Hunt
 from fltest.config.knobs import DEFAULTS
@@ -84,7 +85,7 @@ def _frameworks(arguments: Namespace) -> list[str]:
             raise FLTestError(f"--framework: {error}") from None
     if arguments.implementation:
         return [_framework_of(arguments.implementation)]
-    if installed := [name for name, backend in backends().items() if backend.framework in installed_versions()]:
+    if installed := list(filter(version_of, backends())):
         return installed
     raise FLTestError("a hunt needs a framework: python -m pip install 'flwr[simulation]' nvflare")
 
@@ -115,14 +116,17 @@ def _strategies(
     elif wanted:
         yield from ((choice, held) for choice, held in wanted if arguments.framework or backend.owns(choice))
     else:
-        for name in STRATEGIES:
-            # A class may be the definition only with one of its switches on.
-            plain = StrategyChoice(name=name)
-            switched = [
-                StrategyChoice(name=name, params={key: True}) for key, on in plain.params.items() if on is False
-            ]
-            owned = [choice for choice in (plain, *switched) if backend.owns(choice) and backend._is_hunted(choice)]
+        for plain in (StrategyChoice(name=name) for name in STRATEGIES):
+            owned = [one for one in _variants(plain, backend) if backend.owns(one) and backend._is_hunted(one)]
             yield from ((choice, ()) for choice in (owned if backend.framework else [plain]))
+
+
+def _variants(plain: StrategyChoice, backend: Backend) -> list[StrategyChoice]:
+    """A class may be the definition only with one of its switches on, or with the second moment starting at τ²."""
+    changes: list[dict[str, Any]] = [{}, *({key: True} for key, on in plain.params.items() if on is False)]
+    if "initial_v" in plain.params and not backend.owns(plain):
+        changes.append({"initial_v": plain.params["tau"] ** 2})
+    return [StrategyChoice(name=plain.name, params=params) for params in changes]
 
 
 def _spec(arguments: Namespace, spec: RunSpec, held: tuple[str, ...]) -> RunSpec:

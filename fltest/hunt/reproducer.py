@@ -15,8 +15,8 @@ from fltest.apps.forking import in_fork, patience
 from fltest.audit.outcomes import crash_kind
 from fltest.config.backends import backends
 from fltest.config.spec import RunSpec, aggregation_source
-from fltest.federation.client import train
 from fltest.federation.in_memory import MemoryContext
+from fltest.federation.training import train
 from fltest.frameworks.drivers import Driver
 from fltest.hunt.checks import check_for
 from fltest.hunt.literals import is_uniform, model_literal

@@ -77,7 +77,9 @@ class Trial:
     def _symptom(self, finding: Finding) -> Symptom:
         layout, is_aggregate = self.context.shared.layout, finding.stage == "aggregation"
         is_buffer = is_aggregate and finding.tensor in layout.dtypes and finding.tensor not in layout.trainable
-        is_described = finding.cause in _VAGUE or (is_aggregate and not finding.reproduced)
+        # In 16 bits, a few numbers fit many explanations.
+        is_coarse = not {"float16", "bfloat16"}.isdisjoint(layout.dtypes.values())
+        is_described = finding.cause in _VAGUE or (is_aggregate and (is_coarse or not finding.reproduced))
         is_vague = is_described and not (is_aggregate and self.audit.laws)
         return Symptom(finding.cause, "buffers" if is_buffer else finding.stage, finding.round, is_vague, finding)
 

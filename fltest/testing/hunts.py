@@ -76,6 +76,7 @@ def _failure(run: RunResult, failure: HuntFailure, place: int) -> Outcome:
         failure.finding,
         failure.error,
         failure.needs if failure.finding and (failure.is_vague or not failure.finding.reproduced) else (),
+        failure.beside,
     ):
         evidence["known"] = [known.id]
         lines.append(known.line)

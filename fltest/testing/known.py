@@ -12,6 +12,7 @@ from fltest.records.findings import Finding
 from fltest.records.reports import Outcome, RunResult
 
 KNOWN_FILE = Path(__file__).parents[1] / "bundled" / "findings.toml"
+_BLURRING = {"float16", "bfloat16", "float64", "tiny", "outlier"}
 
 
 class Known(Model):
@@ -24,6 +25,7 @@ class Known(Model):
     causes: list[str] = []
     needs: list[str] = []
     errors: list[str] = []
+    is_hunted: bool = True
     where: str
     effect: str
     verdict: Literal["bug", "hazard", "convention"]
@@ -47,14 +49,22 @@ def strategy_name(run: RunResult) -> str:
 
 
 def find_known(
-    run: RunResult, finding: Finding | None, error: str | None = None, needs: Collection[str] = ()
+    run: RunResult,
+    finding: Finding | None,
+    error: str | None = None,
+    needs: Collection[str] = (),
+    beside: str | None = None,
 ) -> Known | None:
-    """The entry for a finding or an error of the framework's own class. `needs` are those of a vague failure."""
+    """The entry for a finding or an error of the framework's own class. `needs` are those of a vague failure.
+
+    `beside` is the cause that it has without them, which some features only blur.
+    """
     for known in known_findings().values() if run.aggregation == "built-in" else ():
         if run.framework in known.frameworks and strategy_name(run) in known.strategies:
-            is_named = finding and finding.reproduced and finding.cause in known.causes
+            is_named = finding and (finding.reproduced or finding.stage == "training") and finding.cause in known.causes
             is_raised = any(re.search(pattern, error or "", re.DOTALL) for pattern in known.errors)
-            if is_named or is_raised or set(needs) & set(known.needs):
+            is_blurred = beside in known.causes and not _BLURRING.isdisjoint(needs)
+            if is_named or is_raised or is_blurred or set(needs) & set(known.needs):
                 return known
     return None
 

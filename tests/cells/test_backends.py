@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 from audit import correct_strategies
-from helpers import EXAMPLES, specs_of
+from helpers import EXAMPLES, assert_passes, case, specs_of
 from PIL import Image
 
 from fltest.config.spec import aggregation_source
@@ -42,12 +42,22 @@ FINDINGS = {
     "flower_qfedavg_one_loss": "one_loss_for_all",
     "flower_qfedavg_integers": "UFuncTypeError",
     "flower_secagg_scalar": "scalar_not_rescaled",
+    "flower_malformed_alone": "malformed_reply_counted",
+    "nvflare_cuda_checkpoint": "wrong_device",
+    "appfl_buffers_unweighted": "buffers_unweighted",
+    "appfl_tied_weights": "unexplained",
+    "appfl_bool_buffer": "RuntimeError: result type Float can't be cast",
+    "pfl_scaffold_sign": "state_reversed",
+    "pfl_buffers_shared": "buffers_of_other_client",
+    "pfl_adaptive_no_noise": "ZeroDivisionError",
+    "fluke_rate_twice": "update_rate",
+    "fluke_first_round_lost": "momentum_late",
+    "fluke_weights_on_models": "weights_on_models",
+    "fluke_integer_buffers": "RuntimeError: For integral input tensors",
+    "fluke_mask_made_nan": "infinity_lost",
+    "fluke_scaffold_momentum": "state_trained_otherwise",
+    "fluke_counter_maximum": "tensor_not_aggregated",
 }
-
-
-def assert_passes(record):
-    assert (record.error, record.audit.finding, record.audit.inconclusive) == (None, None, {})
-    assert list(record.audit.error_over_bound) == list(record.history)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +87,7 @@ def test_parameters_that_a_frameworks_class_lacks_make_the_run_supplied(cell, fr
     assert cell(framework, strategy=strategy).history == cell(strategy=strategy).history
 
 
-@pytest.mark.parametrize("name", FINDINGS)
+@pytest.mark.parametrize("name", [case(name.partition("_")[0], name) for name in FINDINGS])
 def test_training_reaches_each_finding_that_has_a_config(cell, name):
     reference, *others = expand_run_specs(load_config(EXAMPLES / "findings" / f"{name}.yaml"))
     right = cell.of_spec(reference)

@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, ROOT
+from helpers import APART, FIXTURES, ROOT, case, specs_of
 
 from fltest.cli import _parser
 from fltest.commands.hunt import plan_hunt
 from fltest.commands.selftest import PLANTED_IN
 from fltest.config.spec import aggregation_source
+from fltest.pipeline.interpreter import interpreter_of
 from fltest.records.reports import RunResult
 from fltest.reporting.reproducers import write_reproducers
 from fltest.strategies import STRATEGIES
@@ -45,7 +46,9 @@ def by_cause(outcomes):
 
 
 def run_script(outcome):
-    return subprocess.run([sys.executable, outcome.evidence["reproducer"]], capture_output=True, text=True)
+    framework = outcome.evidence["framework"]
+    python = interpreter_of(specs_of(runs=[framework])[0]) if framework in APART else sys.executable
+    return subprocess.run([python, outcome.evidence["reproducer"]], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -60,6 +63,9 @@ def test_an_independent_float32_implementation_raises_no_alarm(hunt, strategy):
         ("flwr", "bulyan", {"flower_bulyan_one_pass", "flower_krum_mask", "flower_key_order"}),
         ("flwr_legacy", "adaptive_clipping", {"flower_clipping_wrong_way", "flower_scalar_not_clipped"}),
         ("nvflare", "fedavg", {"nvflare_zero_weight", "nvflare_float16_overflow"}),
+        case("appfl", "appfl", "fedavg", {"appfl_buffers_unweighted", "appfl_tied_weights"}),
+        case("pfl", "pfl", "local_dp", {"pfl_clipping_nan", "pfl_float32_updates"}),
+        case("fluke", "fluke", "fednova", {"fluke_integer_buffers", "fluke_weights_on_models"}),
     ],
 )
 def test_known_findings_are_found_labelled_and_reproduced_by_the_framework_alone(hunt, framework, strategy, findings):
@@ -75,7 +81,7 @@ def test_known_findings_are_found_labelled_and_reproduced_by_the_framework_alone
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    assert packages == {"numpy", framework.removesuffix("_legacy")}
+    assert packages - {"torch", "omegaconf"} == {"numpy", framework.removesuffix("_legacy")}
 
 
 def test_one_fault_does_not_mask_the_next_and_a_reproducer_passes_once_its_fault_is_fixed(hunt, tmp_path):
