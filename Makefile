@@ -10,7 +10,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[flower,nvflare,slurm,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[flower,nvflare,hub,slurm,dev]'
 	touch $@
 
 frameworks: install
@@ -48,6 +48,7 @@ benchmark: frameworks
 	$(OFFLINE) $(BIN)/python benchmarks/hunt.py
 	$(OFFLINE) $(BIN)/python benchmarks/rounds.py
 	$(OFFLINE) $(BIN)/python benchmarks/frameworks.py
+	$(OFFLINE) $(BIN)/python benchmarks/tables.py
 
 pins:
 	$(BIN)/python -m pip list --format freeze --exclude fltest --exclude pip > constraints.txt

@@ -16,7 +16,7 @@ from harness import machine, write_config
 import fltest
 from fltest.commands.selftest import FAULTS, planted_cases, run_trials
 from fltest.config.choices import StrategyChoice
-from fltest.config.knobs import DISTRIBUTIONS, MODELS, MODELS_WITH_BUFFERS
+from fltest.config.knobs import MODELS, MODELS_WITH_BUFFERS
 from fltest.config.labels import show
 from fltest.pipeline.invoke import Options
 from fltest.strategies import STRATEGIES
@@ -86,7 +86,7 @@ def correct_run(seed: int, most_fits: int = 300) -> dict[str, Any]:
         "optimizer": optimizer,
         "client_lr": draw.choice([0.01, 0.05] if optimizer == "SGD" else [0.001, 0.003]),
         "client_momentum": draw.choice([0, 0.9]),
-        "data_distribution": draw.choice(DISTRIBUTIONS),
+        "data_distribution": draw.choice(["iid", "dirichlet", "pathological"]),
         "reply_order": draw.choice(["client", "arrival"]),
     }
 

@@ -16,7 +16,7 @@ from harness import machine, timed, write_config
 
 import fltest
 from fltest._base.seeds import derive_rng
-from fltest.config.knobs import DISTRIBUTIONS, FAILURE_KINDS
+from fltest.config.knobs import FAILURE_KINDS
 
 CELLS = 500
 ATTACKS = [
@@ -60,7 +60,7 @@ def correct_run(seed: int) -> dict[str, Any]:
         "failure_kind": draw.choice(["error", "error", *FAILURE_KINDS]),
         "client_lr": 0.05,
         "client_momentum": draw.choice([0, 0.9]),
-        "data_distribution": draw.choice(DISTRIBUTIONS),
+        "data_distribution": draw.choice(["iid", "dirichlet", "pathological"]),
         "metrics": draw.choice([[], ["federated"]]),
         "local_tensors": draw.choice([[], [], ["bn*"] if model == "LeNetBN" else ["fc2"]]),
         "attacks": draw.choice([[], [], [draw.choice(ATTACKS)]]),

@@ -16,10 +16,10 @@ import numpy as np
 from harness import machine, timed, write_config
 
 from fltest import read_report
-from fltest.config.datasets import BUNDLED_FILE
 from fltest.config.expansion import expand_run_specs
 from fltest.config.job import Job
 from fltest.config.loading import load_config
+from fltest.data.catalog import BUNDLED_FILE
 
 HERE = Path(__file__).parent
 CORES = 2

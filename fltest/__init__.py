@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fltest.federation.facade import Federation
     from fltest.records.cells import read_cell
     from fltest.records.reports import Outcome, RunResult, read_report
+    from fltest.tasks.protocol import Task
     from fltest.trace.recorder import Recorder
 
 # Imported on first use: a cell's environment has no Snakemake, and planning must not import torch.
@@ -26,6 +27,7 @@ _HOMES = {
     "_base.hooks": ("Turn",),
     "api": ("Result", "run"),
     "config.descriptor": ("Backend", "Engine"),
+    "tasks.protocol": ("Task",),
     "trace.recorder": ("Recorder",),
     "records.cells": ("read_cell",),
     "records.reports": ("Outcome", "RunResult", "read_report"),
@@ -42,6 +44,7 @@ __all__ = [
     "Recorder",
     "Result",
     "RunResult",
+    "Task",
     "Turn",
     "Weights",
     "read_cell",

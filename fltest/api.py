@@ -1,11 +1,14 @@
 """Running a config from Python."""
 
+import json
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from fltest._base.errors import CANNOT_RUN, FLTestError
-from fltest.config.loading import load_config
+from fltest._base.errors import CANNOT_RUN, ConfigError, FLTestError
+from fltest.config.loading import config_from_data, load_config
 from fltest.pipeline.invoke import Options, run_snakemake
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
@@ -34,7 +37,7 @@ class Result:
 
 
 def run(
-    config: str | Path,
+    config: str | Path | Mapping[str, Any],
     *,
     command: Literal["all", "run", "diff", "metamorphic"] = "all",
     output: str | Path = "reports",
@@ -48,9 +51,22 @@ def run(
     """
     if command not in ("all", "run", "diff", "metamorphic"):
         raise ValueError(f"unknown command {command!r}")
-    plan = Plan(load_config(config), command, output)
+    if isinstance(config, Mapping):  # as if it were a file in the working folder
+        plain = json.loads(json.dumps(dict(config), default=_plain))
+        plan = Plan(config_from_data(plain, Path("config")), command, output)
+    else:
+        plan = Plan(load_config(config), command, output)
     plan.check_runnable()
     if run_snakemake(Request(plan, quiet=True), Options(cores=cores, fresh=fresh)) == CANNOT_RUN:
-        raise FLTestError(f"{config} could not run; the reason is on standard error")
+        raise FLTestError(f"{plan.config._source} could not run; the reason is on standard error")
     overview = Judge(plan).overview(*plan.kinds)
     return Result(overview.outcomes, list(overview.runs.values()), strict)
+
+
+def _plain(value: Any) -> Any:
+    """What a program may put in a config: a path, a range, a NumPy number or array."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, range) or hasattr(value, "tolist"):
+        return list(value) if isinstance(value, range) else value.tolist()
+    raise ConfigError(Path("config"), f"it can hold no {type(value).__name__}; name code as file.py:name")

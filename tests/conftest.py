@@ -7,11 +7,16 @@ from helpers import APART, EXAMPLES, FIXTURES, TINY, edited_copy, specs_of
 from hypothesis import settings
 
 from fltest.cell.sandbox import ENVIRONMENT
+from fltest.config.data import has_dataset, source_of
 from fltest.config.environments import version_of
 from fltest.config.job import Job
+from fltest.data.loading import data_key
+from fltest.data.prepare import prepare
+from fltest.data.source import Source
 from fltest.pipeline.launcher import Launcher
 from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, read_cell
-from fltest.tasks.prepare import prepare
+
+MINI = {"dataset": "fashion_mnist_mini"}
 
 os.environ.update(ENVIRONMENT)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -21,7 +26,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def mini(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mini")
-    prepare("fashion_mnist_mini", Path(), folder)
+    prepare(Source(**MINI), folder)
     return folder
 
 
@@ -38,7 +43,15 @@ class Cells:
 
     def lay_out(self, spec, audit=True):
         folder = Path(tempfile.mkdtemp(dir=self.root))
-        (folder / SPEC_FILE).write_text(Job(spec=spec, data_dir=str(self.data), audit=audit).model_dump_json())
+        data = self.data
+        if (
+            has_dataset(spec)
+            and source_of(spec).model_dump(exclude={"base_dir", "cache"}, exclude_defaults=True) != MINI
+        ):
+            data = self.root / data_key(source_of(spec))
+            if not data.exists():
+                prepare(source_of(spec), data)
+        (folder / SPEC_FILE).write_text(Job(spec=spec, data_dir=str(data), audit=audit).model_dump_json())
         return folder
 
     def of_spec(self, spec, audit=True):

@@ -151,7 +151,9 @@ def case(framework, *values):
 
 
 def assert_passes(record):
-    assert (record.error, record.stopped, record.audit.findings, record.audit.inconclusive) == (None, None, [], {})
+    assert (record.error, record.stopped, record.audit.findings, record.audit.inconclusive) == (None, None, [], {}), (
+        record
+    )
     assert list(record.audit.error_over_bound) == list(record.history)
 
 

@@ -11,7 +11,7 @@ Weights = dict[str, np.ndarray]
 
 
 class Examples(NamedTuple):
-    """Normalised inputs (float32; images are N×C×32×32) and their labels (int64)."""
+    """Inputs (float32 or int64; images are normalised, N×C×H×W), and classes (int64) or targets (float32, N×k)."""
 
     x: np.ndarray
     y: np.ndarray

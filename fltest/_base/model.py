@@ -59,7 +59,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 CODE_REFERENCE = r"^(.+\.py|[\w.]+):[^\W\d]\w*$"
-DATA_FILE = r"^.+\.npz$"
+DATA_PATH = r"^(.+\.(npz|csv|CSV|tsv|parquet)|.*/.*)$"  # with a slash, it is a folder or on the hub
 
 
 def _fold(name: str) -> str:
@@ -86,7 +86,8 @@ class OneOf:
         """The name that a text stands for, or a ValueError with a suggestion."""
         text = text.strip()
         if self.or_path and re.match(self.or_path, text):
-            return text.replace("\\", "/").removeprefix("./")
+            path = text.replace("\\", "/")
+            return path.removeprefix("./") if re.match(self.or_path, path.removeprefix("./")) else path
         if _fold(text) not in self._spellings:
             raise ValueError(f"unknown {self.what} '{text}'; {suggest(text, self.names)}")
         return self._spellings[_fold(text)]

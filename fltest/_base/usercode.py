@@ -3,6 +3,7 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import inspect
 import re
 import sys
 import traceback
@@ -56,6 +57,27 @@ def load(reference: str, base_dir: str) -> Any:
     if not hasattr(module, name):
         raise FLTestError(f"{place} defines no '{name}'")
     return getattr(module, name)
+
+
+def expecting(function: Any, name: str, *arguments: str) -> Any:
+    """The user's function, if it takes these arguments. Otherwise the error says which are expected."""
+    expected = f"{name} is called as {name.rpartition(':')[2]}({', '.join(arguments)})"
+    if not callable(function):
+        raise FLTestError(f"{expected}, and is {'missing' if function is None else 'no function'}")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # one of torch's own, in C
+        return function
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        raise FLTestError(f"{expected}, and it takes ({', '.join(signature.parameters)})") from None
+    return function
+
+
+def load_function(reference: str, base_dir: str, *arguments: str) -> Any:
+    """What a reference names, if it takes these arguments."""
+    return expecting(load(reference, base_dir), reference, *arguments)
 
 
 def _import_file(file: Path) -> Any:

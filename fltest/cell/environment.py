@@ -15,6 +15,7 @@ from fltest._base import usercode
 from fltest._base.seeds import stable_hash
 from fltest.config.backends import backends, distributions, entry_points
 from fltest.config.spec import RunSpec, engine_of
+from fltest.data.catalog import is_hub
 
 SHARED = "shared"
 PACKAGE = Path(__file__).parents[1]
@@ -22,10 +23,7 @@ PACKAGE = Path(__file__).parents[1]
 SHARED_SOURCES = (
     *(f"{room}/*.py" for room in ("_base", "attacks", "audit", "cell", "defenses", "federation", "frameworks")),
     *(f"{room}/*.py" for room in ("apps", "hunt", "records", "strategies", "tasks", "trace")),
-    *(
-        f"config/{name}.py"
-        for name in ("apps", "backends", "choices", "datasets", "descriptor", "hunts", "job", "knobs", "spec")
-    ),
+    *(f"config/{name}.py" for name in ("apps", "backends", "choices", "descriptor", "hunts", "job", "knobs", "spec")),
 )
 
 
@@ -114,7 +112,13 @@ def distributions_used(spec: RunSpec) -> list[str]:
         return ["numpy", *engine_of(spec).packages]
     if spec.hunt:
         return ["torch", "numpy", "hypothesis", *engine_of(spec).packages]
-    return ["torch", "numpy", *engine_of(spec).packages, *(["torchvision"] if spec.model_name == "ResNet18" else [])]
+    return ["torch", "numpy", *engine_of(spec).packages, *model_packages(spec)]
+
+
+def model_packages(spec: RunSpec) -> list[str]:
+    """Those that build its model, beside torch."""
+    needed = {"torchvision": spec.model_name == "ResNet18", "transformers": is_hub(spec.model_name), "peft": spec.lora}
+    return [name for name in needed if needed[name]]
 
 
 def versions_used(spec: RunSpec, versions: dict[str, str]) -> dict[str, str]:

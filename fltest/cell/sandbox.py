@@ -14,6 +14,7 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes loopback the node's address
     "RAY_memory_monitor_refresh_ms": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "disabled",
     "WANDB_ERROR_REPORTING": "false",
     "OMP_NUM_THREADS": "1",

@@ -12,7 +12,6 @@ from fltest.commands.check import plan_of
 from fltest.config.backends import backends
 from fltest.config.checks import RELATIONS
 from fltest.config.choices import StrategyChoice
-from fltest.config.datasets import DATASETS
 from fltest.config.environments import version_of
 from fltest.config.expansion import expand_run_specs
 from fltest.config.knobs import DISTRIBUTIONS, FUZZABLE_KNOBS, MODELS
@@ -20,6 +19,7 @@ from fltest.config.loading import load_config
 from fltest.config.metrics import METRICS
 from fltest.config.schema import json_schema
 from fltest.config.spec import effective_settings
+from fltest.data.catalog import DATASETS, HUB_DATASETS
 from fltest.defenses import DEFENSES
 from fltest.pipeline.places import DEFAULT_CONFIG
 from fltest.reporting.terminal import make_console, print_grid, print_pitfalls, print_table, say
@@ -77,7 +77,7 @@ def catalog(arguments: Namespace) -> int:
     )
     listings: dict[str, Iterable[str]] = {
         "frameworks": backends(),
-        "datasets": DATASETS,
+        "datasets": [*DATASETS, *HUB_DATASETS],
         "distributions": DISTRIBUTIONS,
         "models": MODELS,
         "attacks": ATTACKS,

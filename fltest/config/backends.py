@@ -82,7 +82,15 @@ def distributions() -> list[str]:
     engines = [engine for backend in backends().values() for engine in backend.engines.values()]
     return list(
         dict.fromkeys(
-            ["torch", "numpy", "torchvision", "hypothesis", *(name for one in engines for name in one.packages)]
+            [
+                "torch",
+                "numpy",
+                "torchvision",
+                "hypothesis",
+                "transformers",
+                "peft",
+                *(name for one in engines for name in one.packages),
+            ]
         )
     )
 

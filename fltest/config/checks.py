@@ -24,7 +24,7 @@ _DIRECTIONS = {
     **dict.fromkeys(["decrease", "decreasing", "fall", "down"], "non_increasing"),
 }
 
-Metric = Annotated[str, OneOf("metric", METRICS)]
+Metric = Annotated[str, OneOf("metric", METRICS, or_path=CODE_REFERENCE)]
 Framework = Annotated[str, OneOf("framework", backends(), aliases(), or_path=CODE_REFERENCE)]
 
 

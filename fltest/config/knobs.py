@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from fltest._base.model import (
     CODE_REFERENCE,
-    DATA_FILE,
+    DATA_PATH,
     Count,
     Decay,
     Model,
@@ -20,11 +20,23 @@ from fltest._base.model import (
 )
 from fltest.config.backends import backend_named, has_engines
 from fltest.config.choices import AttackChoice, DefenseChoice, StrategyChoice, as_list
-from fltest.config.datasets import DATASETS
+from fltest.data.catalog import DATASETS, HUB_DATASETS, HUB_NAME, IMAGE_SIZE, is_hub
 
 MODELS = ("MLP", "LeNet", "ConvNet", "LeNetBN", "ResNet18")
 MODELS_WITH_BUFFERS = ("LeNetBN", "ResNet18")
-DISTRIBUTIONS = ("iid", "dirichlet", "pathological")
+IMAGE_MODELS = MODELS[1:]
+DISTRIBUTIONS = ("iid", "dirichlet", "pathological", "quantity", "natural")
+CLASS_LOSSES = ("CrossEntropyLoss", "NLLLoss", "MultiMarginLoss")  # torch's that take a class's number
+DISTANCE_LOSSES = ("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss")
+LOSSES = (
+    *CLASS_LOSSES,
+    *DISTANCE_LOSSES,
+    "BCEWithLogitsLoss",
+    "BCELoss",
+    "PoissonNLLLoss",
+    "KLDivLoss",
+    "MultiLabelSoftMarginLoss",
+)
 FAILURE_KINDS = ("error", "missing_tensor", "wrong_shape")
 METRIC_GROUPS = ("per_client", "federated", "detection")
 
@@ -46,6 +58,35 @@ def samples(spec: Any) -> bool:
     return spec.clients_per_round not in (None, spec.num_clients)
 
 
+def has_own_task(spec: Any) -> bool:
+    """Whether the user's class supplies data, model and training."""
+    return spec.task not in (None, "classification", "regression")
+
+
+def _on_data(spec: Any) -> bool:
+    return not has_own_task(spec)
+
+
+def _if_set(name: str, help: str) -> Knob:
+    return Knob(help, matters=lambda spec: _on_data(spec) and bool(getattr(spec, name)), is_switch=True)
+
+
+def _dealt(*distributions: str) -> Callable[[Any], bool]:
+    return lambda spec: _on_data(spec) and spec.data_distribution in distributions
+
+
+class Lora(Model):
+    """Low-rank adapters (Hu et al. 2022), on these modules or on every linear layer."""
+
+    rank: Count = 8
+    alpha: Positive = 8
+    modules: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+
+    def written(self) -> dict[str, Any]:
+        """The shortest way to say it in a config."""
+        return {"rank": self.rank} | self.model_dump(mode="json", exclude_defaults=True)
+
+
 def _with_defaults(metrics: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted({"accuracy", "loss", *metrics}))
 
@@ -53,28 +94,77 @@ def _with_defaults(metrics: tuple[str, ...]) -> tuple[str, ...]:
 class Knobs(Model):
     """The settings of one run."""
 
+    task: Annotated[
+        Annotated[str, OneOf("task", ["classification", "regression"], or_path=CODE_REFERENCE)] | None,
+        Knob(
+            "classification, regression or my_task.py:Mine; null infers it",
+            matters=lambda s: s.task not in (None, "classification"),
+            is_switch=True,
+        ),
+    ] = None
     dataset: Annotated[
-        str, OneOf("dataset", DATASETS, or_path=DATA_FILE), Knob(f"{', '.join(DATASETS)}, or my_data.npz", fuzz=True)
+        str,
+        OneOf("dataset", [*DATASETS, *HUB_DATASETS], or_path=DATA_PATH),
+        Knob(
+            f"{', '.join([*DATASETS, *HUB_DATASETS])}; a .npz, .csv or .parquet; hf:org/name or ./folder",
+            True,
+            matters=_on_data,
+        ),
     ] = "mnist"
+    label_column: Annotated[str | None, _if_set("label_column", "of a table or a hub dataset")] = None
+    partition_column: Annotated[str | None, _if_set("partition_column", "names each row's site")] = None
+    feature_columns: Annotated[
+        tuple[str, ...],
+        BeforeValidator(as_list),
+        AfterValidator(lambda names: tuple(sorted(set(names)))),
+        _if_set("feature_columns", "of a table; none is all others"),
+    ] = ()
+    input_column: Annotated[str | None, _if_set("input_column", "the texts of a table, or a hub dataset's inputs")] = (
+        None
+    )
+    test_dataset: Annotated[str | None, _if_set("test_dataset", "a second table; null draws a fifth of the rows")] = (
+        None
+    )
+    image_size: Annotated[
+        Count | Literal["native"],
+        Knob(
+            "the side that images are resized to, or native",
+            matters=lambda s: _on_data(s) and s.image_size != IMAGE_SIZE,
+            is_switch=True,
+        ),
+    ] = IMAGE_SIZE
     data_distribution: Annotated[
         str,
-        OneOf("distribution", DISTRIBUTIONS),
-        Knob("iid, dirichlet (label skew, unequal shards) or pathological", fuzz=True),
+        OneOf("distribution", DISTRIBUTIONS, {"quantity_skew": "quantity"}),
+        Knob(
+            "iid, dirichlet (label skew, unequal shards), pathological, quantity (unequal shards) or natural",
+            True,
+            matters=_on_data,
+        ),
     ] = "iid"
     dirichlet_alpha: Annotated[
         Positive,
-        Knob("dirichlet only; smaller is more skewed", True, matters=lambda s: s.data_distribution == "dirichlet"),
+        Knob("dirichlet and quantity only; smaller is more skewed", True, matters=_dealt("dirichlet", "quantity")),
     ] = 0.5
-    classes_per_partition: Annotated[
-        Count, Knob("pathological only", fuzz=True, matters=lambda s: s.data_distribution == "pathological")
-    ] = 2
-    dataset_partitions: Annotated[Count, Knob("shards made; the first num_clients train")] = 100
-    partition_seed: Annotated[Natural, Knob("seeds the partition", fuzz=True)] = 42
+    classes_per_partition: Annotated[Count, Knob("pathological only", fuzz=True, matters=_dealt("pathological"))] = 2
+    dataset_partitions: Annotated[
+        Count, Knob("shards made; the first num_clients train", matters=_dealt(*DISTRIBUTIONS[:-1]))
+    ] = 100
+    partition_seed: Annotated[Natural, Knob("seeds the partition, and a drawn test split", True, matters=_on_data)] = 42
     model_name: Annotated[
         str,
-        OneOf("model", MODELS, or_path=CODE_REFERENCE),
-        Knob(f"{', '.join(MODELS)}, or my_models.py:build", fuzz=True),
+        OneOf("model", MODELS, or_path=f"{CODE_REFERENCE}|{HUB_NAME}"),
+        Knob(f"{', '.join(MODELS)}, my_models.py:build or hf:org/name", fuzz=True, matters=_on_data),
     ] = "LeNet"
+    tokenizer: Annotated[
+        Annotated[str, AfterValidator(lambda name: name if is_hub(name) else f"hf:{name}")] | None,
+        _if_set("tokenizer", "hf:org/name; null is the model's own"),
+    ] = None
+    max_tokens: Annotated[
+        Count,
+        Knob("texts are cut to this", matters=lambda s: _on_data(s) and bool(s.tokenizer or is_hub(s.model_name))),
+    ] = 128
+    lora: Annotated[Lora | None, _if_set("lora", "{rank, alpha, modules}: only adapters train and travel")] = None
     num_clients: Annotated[Count, Knob("clients in the federation", fuzz=True)] = 10
     clients_per_round: Annotated[
         Count | None, Knob("drawn for each round; null is all", True, matters=samples, is_switch=True)
@@ -103,7 +193,11 @@ class Knobs(Model):
     client_momentum: Annotated[Decay, Knob("SGD only", fuzz=True, matters=lambda s: s.optimizer == "SGD")] = 0.0
     client_weight_decay: Annotated[NonNegative, Knob("L2 penalty of the optimizer", fuzz=True)] = 0.0
     loss_fn: Annotated[
-        str, OneOf("loss", ["CrossEntropyLoss"], {"cross_entropy": "CrossEntropyLoss"}), Knob("the only one")
+        str,
+        OneOf(
+            "loss", LOSSES, {"cross_entropy": "CrossEntropyLoss"} | {name[:-4]: name for name in LOSSES}, CODE_REFERENCE
+        ),
+        Knob("a loss of torch.nn, or my.py:loss; MSELoss for regression", matters=_on_data),
     ] = "CrossEntropyLoss"
     strategy: Annotated[StrategyChoice, Knob("a name, {name, params} or my_formula.py:Mine", fuzz=True)] = (
         StrategyChoice(name="fedavg")
@@ -133,10 +227,15 @@ class Knobs(Model):
     ] = ()
     defenses: Annotated[tuple[DefenseChoice, ...], BeforeValidator(as_list), Knob("entries {name, params}")] = ()
     metrics: Annotated[
-        tuple[Annotated[str, OneOf("metric", ["accuracy", "loss", *METRIC_GROUPS])], ...],
+        tuple[
+            Annotated[
+                str, OneOf("metric", ["accuracy", "loss", "mse", "mae", "r2", *METRIC_GROUPS], or_path=CODE_REFERENCE)
+            ],
+            ...,
+        ],
         BeforeValidator(as_list),
         AfterValidator(_with_defaults),
-        Knob(f"may add {', '.join(METRIC_GROUPS)}", scope="cell"),
+        Knob(f"may add {', '.join(METRIC_GROUPS)}, my.py:metric", scope="cell"),
     ] = ("accuracy", "loss")
     engine: Annotated[
         str,

@@ -22,6 +22,8 @@ def show(value: Any) -> str:
             f"{key}={item if isinstance(item, str) else json.dumps(item)}" for key, item in given.items()
         )
         return f"{value['name']}({listed})"
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={show(item)}" for key, item in value.items())
     return str(value)
 
 
@@ -45,6 +47,7 @@ class Labeller:
     def __call__(self, params: Params) -> str:
         # A recorded trace knows no data and no model.
         words = ["{dataset}/{data_distribution} {model_name}".format(**params)] if "dataset" in params else []
+        words += [params["task"]] if "task" in params and not words else []
         words += [
             f"{mark}{params[name]}" for mark, name in (("c", "num_clients"), ("r", "num_rounds")) if name in params
         ]

@@ -123,7 +123,17 @@ def _clashes(space: Space) -> Iterator[str]:
 def _broken_code(config: Config) -> Iterator[str]:
     named: list[tuple[str, Any]] = []
     for owner in (config, *config.runs):
-        for key in ("framework", "implementation", "model_name", "strategy", "attacks", "defenses"):
+        for key in (
+            "framework",
+            "implementation",
+            "model_name",
+            "task",
+            "loss_fn",
+            "metrics",
+            "strategy",
+            "attacks",
+            "defenses",
+        ):
             value = getattr(owner, key, None) or ()
             items = value if isinstance(value, list | tuple) else [value]
             named += [(key, getattr(item, "name", item)) for item in items]

@@ -11,8 +11,8 @@ from fltest.attacks.colluding import Colluding
 from fltest.config.apps import APP_KNOBS, DEFAULT_NODES, RUN_CONFIG, app_name, describe_app, typed_run_config
 from fltest.config.backends import backend_named, backends
 from fltest.config.choices import StrategyChoice
-from fltest.config.datasets import describe_dataset
-from fltest.config.knobs import KNOBS, MODELS, samples
+from fltest.config.data import data_clashes, has_dataset, own_task_clashes, source_of, with_data
+from fltest.config.knobs import KNOBS, has_own_task, samples
 from fltest.config.schema import Config, Run
 from fltest.config.spec import (
     RunSpec,
@@ -23,6 +23,7 @@ from fltest.config.spec import (
     per_round,
     why_no_diff,
 )
+from fltest.data.loading import describe
 from fltest.defenses import SERVER_DEFENSES
 
 # The fuzzable knobs that `clashes` reads; whether a combination can run depends on these alone.
@@ -72,7 +73,7 @@ def build_spec(config: Config, run_name: str, run: Run, knobs: dict[str, Any]) -
             knobs["defenses"] = tuple(entry for entry in knobs["defenses"] if entry is not defense)
     base_dir = config._base_dir
     try:
-        dataset = describe_dataset(knobs.get("dataset", RunSpec.model_fields["dataset"].default), base_dir)
+        knobs = with_data(knobs, base_dir)
     except FLTestError as error:
         raise FLTestError(f"dataset: {error}") from None
     return RunSpec(
@@ -81,8 +82,6 @@ def build_spec(config: Config, run_name: str, run: Run, knobs: dict[str, Any]) -
         run_name=run_name,
         python=run.python,
         implementation=run.implementation,
-        channels=dataset.channels,
-        num_classes=dataset.num_classes,
         base_dir=base_dir,
     )
 
@@ -126,30 +125,19 @@ def clashes(spec: RunSpec) -> Iterator[str]:
     """Values that are each valid and cannot run together."""
     if spec.app:
         return
-    has_images = describe_dataset(spec.dataset, spec.base_dir).has_images
-    if spec.num_clients > spec.dataset_partitions:
-        yield (
-            f"num_clients: {spec.num_clients} is more than dataset_partitions ({spec.dataset_partitions}); raise that"
-        )
+    yield from own_task_clashes(spec) if has_own_task(spec) else data_clashes(spec)
     if per_round(spec) > spec.num_clients:
         yield f"clients_per_round: {spec.clients_per_round} is more than num_clients ({spec.num_clients})"
     for ability in abilities_needed(spec):
         if ability not in backend_named(spec.framework)._abilities:
             yield f"framework: {spec.framework} cannot run with {ability}; {_able(ability)} can"
-    if spec.data_distribution == "pathological" and spec.classes_per_partition > spec.num_classes:
-        yield (
-            f"classes_per_partition: {spec.classes_per_partition} is more than "
-            f"the {spec.num_classes} classes of dataset {spec.dataset}"
-        )
-    if not has_images and spec.model_name in MODELS and spec.model_name != "MLP":
-        yield f"model_name: {spec.model_name} needs images, and dataset {spec.dataset} is flat; use MLP"
     if spec.implementation and not backend_named(spec.framework).takes_implementation:
         *others, last = (name for name, backend in backends().items() if backend.takes_implementation)
         yield f"implementation: it needs framework {', '.join(others)} or {last}, not {spec.framework}"
     if KNOBS["transfer"].matters(spec) and (why := why_no_diff(spec)):
         yield f"transfer: diff cannot run: {why}"
-    if framework_trains(spec) and spec.local_tensors:
-        yield f"trainer: {spec.framework}'s own cannot keep local_tensors"
+    if framework_trains(spec) and (spec.local_tensors or spec.lora):
+        yield f"trainer: {spec.framework}'s own sends the whole model, so it cannot have local_tensors or lora"
     if framework_trains(spec) and spec.strategy.name == "scaffold" and aggregation_source(spec) == "supplied":
         yield f"trainer: {spec.framework} has none for scaffold"
     facts = RunFacts(
@@ -157,7 +145,7 @@ def clashes(spec: RunSpec) -> Iterator[str]:
         clients_per_round=per_round(spec),
         num_rounds=spec.num_rounds,
         num_classes=spec.num_classes,
-        has_images=has_images,
+        has_images=has_dataset(spec) and describe(source_of(spec)).has_images,
     )
     for key, entry in [("strategy", spec.strategy), *(("attacks", attack) for attack in spec.attacks)]:
         params = entry.built_in()

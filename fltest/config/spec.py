@@ -68,7 +68,7 @@ def effective_settings(spec: RunSpec) -> dict[str, Any]:
 
 def code_references(spec: RunSpec) -> list[str]:
     """Every `file.py:name` or `module:name` that the cell loads."""
-    names = [spec.framework, spec.model_name, spec.implementation or ""]
+    names = [spec.framework, spec.model_name, spec.implementation or "", spec.task or "", spec.loss_fn, *spec.metrics]
     names += [entry.name for entry in (spec.strategy, *spec.attacks, *spec.defenses)]
     return [name for name in names if usercode.is_reference(name)]
 

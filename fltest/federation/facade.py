@@ -80,4 +80,4 @@ def run_backend(context: Context) -> None:
         if spec.framework in backends():
             pkgutil.resolve_name(backends()[spec.framework].run)(federation)
         else:
-            usercode.load(spec.framework, spec.base_dir)(federation)
+            usercode.load_function(spec.framework, spec.base_dir, "federation")(federation)

@@ -14,6 +14,7 @@ from fltest._base.arrays import Weights
 from fltest._base.rounds import Reply
 from fltest.audit.failures import is_clear_stop
 from fltest.config.job import Job
+from fltest.config.knobs import has_own_task
 from fltest.config.spec import code_references, detector_of
 from fltest.federation.context import Context
 from fltest.federation.detection import Detector
@@ -22,7 +23,8 @@ from fltest.federation.imports import ImportWatcher
 from fltest.federation.server import RoundCloser
 from fltest.federation.status import CellStatus
 from fltest.records.cells import KEPT_FOLDER, SPEC_FILE, TRACE_FOLDER, Metrics
-from fltest.tasks.classification import ClassificationTask
+from fltest.tasks.own import OwnTask
+from fltest.tasks.supervised import SupervisedTask
 from fltest.trace.format import EXTRAS_FILE, RECEIVED_FILE, SENT_FILE, EvaluationEntry, ReplyEntry, RoundEntry
 from fltest.trace.reader import Trace
 from fltest.trace.writer import write_arrays, write_evaluation, write_reply, write_round_entry, write_seen, write_start
@@ -40,9 +42,11 @@ class CellContext(Context):
             watch_cuda(self._status, probe=self.spec.cuda_probe)
 
     @cached_property
-    def task(self) -> ClassificationTask:
+    def task(self) -> SupervisedTask | OwnTask:
         """Built on first use, so that an error in the data or the model is recorded as the cell's."""
-        return ClassificationTask(self.spec, Path(self._job.data_dir), self.scratch / KEPT_FOLDER)
+        if has_own_task(self.spec):
+            return OwnTask(self.spec)
+        return SupervisedTask(self.spec, Path(self._job.data_dir), self.scratch / KEPT_FOLDER)
 
     @cached_property
     def _closer(self) -> RoundCloser:

@@ -30,7 +30,7 @@ class SharedModel:
     def whole(self, weights: Weights, kept: Weights) -> Weights:
         """The task's model, from one that travelled and a client's local tensors, which start as the initial ones."""
         if problem := layout_problem(weights, self.initial):
-            raise FLTestError(f"the framework's model does not fit: {problem[1]}")
+            raise FLTestError(f"the global model does not fit: {problem[1]}")
         return {
             name: kept.get(name, first) if name in self.local else weights[name] for name, first in self._whole.items()
         }

@@ -13,7 +13,7 @@ from fltest.federation.client import Client
 from fltest.federation.context import Context
 from fltest.federation.facade import Federation
 from fltest.strategies.scaffold import CONTROL
-from fltest.tasks.classification import ClassificationTask
+from fltest.tasks.supervised import SupervisedTask
 from fltest.tasks.task import Trainer
 
 
@@ -36,7 +36,7 @@ def load(module: torch.nn.Module, weights: Weights, cell: Context) -> None:
 
 def module_of(cell: Context, *, has_controls: bool = True) -> torch.nn.Module:
     """The model that travels, as it starts. It can compute only if the framework's own trainer is to run it."""
-    if framework_trains(cell.spec) and isinstance(cell.task, ClassificationTask):
+    if framework_trains(cell.spec) and isinstance(cell.task, SupervisedTask):
         return cell.task.new_model()
     shared, root = cell.shared, torch.nn.Module()
     parameters: dict[str, torch.nn.Parameter] = {}

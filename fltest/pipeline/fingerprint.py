@@ -1,7 +1,6 @@
 """What, beside its spec, can change a cell's result."""
 
 import functools
-import hashlib
 import json
 import re
 import shlex
@@ -26,40 +25,16 @@ from fltest.cell.environment import (
 )
 from fltest.config.apps import app_files, describe_app
 from fltest.config.backends import backends, known_packages
-from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS
+from fltest.config.data import has_dataset, source_of
 from fltest.config.environments import environment_for, is_made, is_release
 from fltest.config.spec import RunSpec, code_references, engine_of
+from fltest.data.loading import data_key
+from fltest.data.source import Source
 from fltest.pipeline.interpreter import cell_command, interpreter_of
 from fltest.pipeline.places import conda_file
 
 _APP_CODE = re.compile(r".*\.(py|toml)|meta\.json|config_fed_.*")  # watched for edits while a grid runs
 LARGE_FILE = 2**22  # of an app; it is known by its size and time, so that planning reads no dataset
-
-
-def data_source(spec: RunSpec) -> Path:
-    """The file or torchvision root that the dataset is read from."""
-    if spec.dataset == BUNDLED:
-        return BUNDLED_FILE
-    if spec.dataset in DATASETS:
-        return Path(spec.dataset_cache_path).expanduser().absolute()
-    return Path(spec.base_dir, spec.dataset)
-
-
-def _md5(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-
-
-def data_key(dataset: str, source: Path) -> str:
-    """Names the folder of prepared arrays, by the source's content and the code that prepares it."""
-    known = DATASETS.get(dataset)
-    if known and known.md5:
-        files = {source / known.folder / name: published for name, published in known.md5.items()}
-        sums = [_md5(file) if file.is_file() else published for file, published in files.items()]
-    else:
-        sums = [_md5(source)]
-    slug = re.sub(r"\W", "_", Path(dataset).stem, flags=re.ASCII)[:40]
-    return f"{slug}-{stable_hash([sums, source_digest('tasks/prepare.py', 'config/datasets.py')])[:12]}"
 
 
 class Fingerprints:
@@ -72,7 +47,7 @@ class Fingerprints:
         self._probed: dict[tuple[str, bool], Environment] = {}
         self._interpreters: dict[tuple[str, str | None], str] = {}
         self._sources: dict[str, str] = {}
-        self._data_keys: dict[tuple[str, str], str] = {}
+        self._data_keys: dict[Source, str] = {}
         self._code: dict[str, tuple[list[str], str]] = {}
 
     def of(self, spec: RunSpec, *, audit: bool) -> str:
@@ -115,13 +90,12 @@ class Fingerprints:
         return self._code[reference]
 
     def data_key(self, spec: RunSpec) -> str:
-        """The key of the spec's dataset. An app brings its own, and a hunt has none."""
-        if spec.app or spec.hunt:
+        """The key of the spec's dataset, if it has one."""
+        if not has_dataset(spec):
             return ""
-        key = (spec.dataset, spec.dataset_cache_path)
-        if key not in self._data_keys:
-            self._data_keys[key] = data_key(spec.dataset, data_source(spec))
-        return self._data_keys[key]
+        if (source := source_of(spec)) not in self._data_keys:
+            self._data_keys[source] = data_key(source)
+        return self._data_keys[source]
 
     def missing_package(self, spec: RunSpec) -> str | None:
         """Advice, if the cell's environment lacks a package that it needs."""

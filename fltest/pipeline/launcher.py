@@ -7,6 +7,7 @@ import subprocess
 from collections import defaultdict
 from pathlib import Path
 
+from fltest.cell.environment import model_packages
 from fltest.cell.run import FAILED, OS_ERROR_BASE
 from fltest.cell.sandbox import ENVIRONMENT
 from fltest.config.job import Job
@@ -24,7 +25,7 @@ def _worth_preloading(spec: RunSpec) -> list[str]:
         modules.append("fltest.hunt.run")
     if any(attack.name == "dlg" for attack in spec.attacks):
         modules.append("torch._dynamo")  # for L-BFGS
-    return [*modules, "torchvision"] if spec.model_name == "ResNet18" else modules
+    return [*modules, *model_packages(spec)]
 
 
 class _WarmProcess:

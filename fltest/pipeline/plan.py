@@ -11,6 +11,7 @@ from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
 from fltest._base.sources import file_digest
 from fltest.cell.environment import source_digest
+from fltest.config.data import data_notices
 from fltest.config.expansion import specs_in
 from fltest.config.job import Job
 from fltest.config.metrics import missing_metric
@@ -193,7 +194,8 @@ class Plan:
     def missing_packages(self) -> list[str]:
         """Advice for each package that a cell lacks."""
         specs = {
-            (s.framework, s.python, s.engine, s.model_name): s for s in (c.spec for c in self.cells_for(*self.kinds))
+            (s.framework, s.python, s.engine, s.model_name, s.lora): s
+            for s in (c.spec for c in self.cells_for(*self.kinds))
         }
         return list(dict.fromkeys(filter(None, map(self._fingerprints.missing_package, specs.values()))))
 
@@ -201,8 +203,9 @@ class Plan:
         """A line for each comparison whose metric some run would not produce."""
         problems = []
         for kind in {"differential", "determinism"}.intersection(self.kinds):
-            metric = getattr(self.config.testing, kind).metric
-            if reason := next(filter(None, (missing_metric(cell.spec, metric) for cell in self.grid)), None):
+            check = getattr(self.config.testing, kind)
+            reasons = (missing_metric(cell.spec, check.metric) for cell in self.grid)
+            if "metric" in check.model_fields_set and (reason := next(filter(None, reasons), None)):
                 problems.append(f"testing.{kind}.metric: {reason}")
         return sorted(problems)
 
@@ -222,7 +225,9 @@ class Plan:
             f"runs: {other} is the same as {first} in {count} cell(s), which train and report once"
             for (other, first), count in pairs.items()
         ]
-        return [*notices(self.config), *merged]
+        by_data = {(cell.data_key, cell.spec.data_distribution, cell.spec.num_clients): cell.spec for cell in self.grid}
+        unused = dict.fromkeys(line for spec in by_data.values() for line in data_notices(spec))
+        return [*notices(self.config), *unused, *merged]
 
     def check_runnable(self) -> None:
         """Raises what would make the command pointless, before anything trains."""

@@ -10,9 +10,9 @@ from typing import Any
 
 from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
+from fltest.config.data import source_of
 from fltest.config.job import Job
 from fltest.config.spec import RunSpec
-from fltest.pipeline.fingerprint import data_source
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import RESULTS, Cell
 from fltest.pipeline.request import Request
@@ -102,10 +102,9 @@ class Targets:
         pages = [self._plan.stem + suffix for suffix in PAGES]
         return all(Path(page).exists() and not is_forced(self._workflow, "pages", page) for page in pages)
 
-    def data_source(self, key: str) -> list[str]:
-        """A dataset's name, and where it is read from."""
-        spec = next(cell.spec for cell in self._cells.values() if cell.data_key == key)
-        return [spec.dataset, str(data_source(spec))]
+    def data_source(self, key: str) -> str:
+        """What the dataset of that key is made from, as JSON."""
+        return source_of(next(cell.spec for cell in self._cells.values() if cell.data_key == key)).model_dump_json()
 
     def cell_to_train(self, name: str, *, repeat: bool) -> Cell | None:
         """None for a cell whose record is whole, unless it is forced."""

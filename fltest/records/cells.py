@@ -55,7 +55,10 @@ class CellRecord(Record):
 def read_cell(path: str | Path) -> CellRecord:
     """Open a stored `metrics.json` or `failure.json`."""
     record = read_stored(CellRecord, path)
-    names = ("accuracy", "loss", "gm_weight_sum") if record.status == "success" and "dataset" in record.params else ()
+    names: tuple[str, ...] = (
+        ("accuracy", "loss", "gm_weight_sum") if record.status == "success" and "dataset" in record.params else ()
+    )
+    names = names[1:] if "task" in record.params else names
     for metrics in (*([] if record.stopped else [record.final]), *record.history.values()):
         if wrong := [name for name in names if isinstance(metrics.get(name, ""), str)]:
             raise FLTestError(f"{path} is damaged: a round's {wrong[0]} is missing or no number")

@@ -11,14 +11,14 @@ CHECKSUMS_FILE = "checksums.txt"  # written last
 
 def _checksums(folder: Path) -> bytes:
     lines = []
-    for file in sorted(folder.glob("*.npy")):
+    for file in sorted(filter(Path.is_file, [*folder.glob("*.npy"), *folder.glob("*/*")])):
         with file.open("rb") as content:
             lines.append(f"{hashlib.file_digest(content, 'sha256').hexdigest()}  {file.name}\n")
     return "".join(lines).encode()
 
 
 def seal_data(folder: Path) -> None:
-    """Note what the arrays in the folder hold."""
+    """Note what the arrays in the folder hold, and a model beside them."""
     write_atomically(folder / CHECKSUMS_FILE, _checksums(folder))
 
 

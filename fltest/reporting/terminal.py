@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fltest._base.usercode import is_reference
 from fltest.config.knobs import DEFAULTS, written
 from fltest.config.labels import Params, show, varying_knobs
 from fltest.records.reports import Outcome, Pitfall, RunResult, summarise
@@ -131,7 +132,8 @@ def _print_runs(console: Console, overview: Overview) -> None:
 
     runs = sorted(overview.runs.values(), key=lambda run: (status(run) == "FAIL", status(run) == "INCONCLUSIVE"))
     extra = ("attack_success_rate", "per_client_acc_min", "reconstruction_psnr", "membership_inference_auc")
-    metrics = [name for name in ("accuracy", "loss", *extra) if any(name in run.final for run in runs)]
+    metrics = [name for name in ("accuracy", "r2", "mae", "loss", *extra) if any(name in run.final for run in runs)]
+    metrics += dict.fromkeys(name for run in runs for name in run.final if is_reference(name))
     rows = [
         [
             run.run_name + (" (supplied)" if run.aggregation == "supplied" else ""),

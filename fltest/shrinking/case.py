@@ -8,9 +8,10 @@ from typing import Any
 
 from fltest._base.usercode import is_reference
 from fltest.config.backends import REFERENCE, has_engines
-from fltest.config.datasets import BUNDLED, DATASETS
+from fltest.config.environments import is_release
 from fltest.config.knobs import DEFAULTS, KNOBS, written
 from fltest.config.spec import RunSpec
+from fltest.data.catalog import BUNDLED, DATASETS, HUB_DATASETS, is_hub
 
 Step = dict[str, Any]  # knobs to replace
 _SIMPLER_MODELS = ["MLP", "LeNet", "LeNetBN"]
@@ -99,7 +100,12 @@ def _rebased(key: str, value: Any, base_dir: str, folder: Path) -> Any:
         return {inner: _rebased(inner, item, base_dir, folder) for inner, item in value.items()}
     if not isinstance(value, str):
         return value
-    if key == "python" or (key == "dataset" and value not in DATASETS):
+    if is_hub(value):
+        local = Path(base_dir, value.removeprefix("hf:"))
+        return f"hf:./{os.path.relpath(local, folder)}" if local.is_dir() else value
+    if (key == "python" and not is_release(value)) or (
+        key.endswith("dataset") and value not in (*DATASETS, *HUB_DATASETS)
+    ):
         return value if value.startswith(("/", "~")) else os.path.relpath(Path(base_dir, value), folder)
     if is_reference(value):
         place, _, name = value.rpartition(":")

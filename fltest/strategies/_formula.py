@@ -38,7 +38,10 @@ class Formula(Strategy):
 
     def _apply(self, instance: Any, model: Weights, replies: list[Weights], weights: np.ndarray) -> Weights:
         try:
-            returned = instance.aggregate(model, replies, weights)
+            aggregate = getattr(instance, "aggregate", None)
+            returned = usercode.expecting(aggregate, "aggregate", "model", "replies", "weights")(
+                model, replies, weights
+            )
             if not isinstance(returned, Mapping):
                 raise FLTestError(f"aggregate must return a dict of arrays by name, not {type(returned).__name__}")
             value = {name: np.array(array, np.float64) for name, array in returned.items()}

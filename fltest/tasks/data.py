@@ -8,9 +8,9 @@ import numpy as np
 from fltest._base.arrays import Examples
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_rng
-from fltest.config.datasets import ARRAYS
-from fltest.config.knobs import samples
+from fltest.config.knobs import DISTANCE_LOSSES, samples
 from fltest.config.spec import RunSpec
+from fltest.data.catalog import ARRAYS
 from fltest.tasks.partitions import partition
 
 
@@ -18,10 +18,19 @@ class Data:
     """The clients' shards and the test sample."""
 
     def __init__(self, folder: Path, spec: RunSpec) -> None:
-        self._arrays = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in ARRAYS}
+        self._arrays = {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in _files(folder)}
         self._spec = spec
         self._shards: dict[int, Examples] = {}
-        self.indices = partition(self._arrays["y_train"], spec)
+        self.indices = partition(self._arrays["y_train"], spec, self._arrays.get("client_train"))
+        # Under a distance, targets are standardised, so that one learning rate suits any unit.
+        self._offset, self._unit = np.float32(0), np.float32(1)
+        if spec.task == "regression" and spec.loss_fn in DISTANCE_LOSSES:
+            targets = self._arrays["y_train"]
+            deviation = targets.std(axis=0, dtype=np.float64).astype(np.float32)
+            self._offset, self._unit = (
+                targets.mean(axis=0, dtype=np.float64).astype(np.float32),
+                deviation + (deviation == 0),
+            )
         self.input_shape: tuple[int, ...] = self._arrays["x_train"].shape[1:]
 
     def shard(self, client: int) -> Examples:
@@ -33,14 +42,19 @@ class Data:
         return self._shards[client]
 
     def held_out(self, client: int) -> Examples:
-        """Test examples with the mix of labels of the client's shard, as many as its share of the training data."""
+        """The test rows of the client's site; or else as many as its share of the data, with its mix of labels."""
+        sites = self._arrays.get("client_test") if self._spec.data_distribution == "natural" else None
+        if sites is not None and len(rows := np.flatnonzero(sites == client)):
+            return self._read("test", rows)
         own, labels = self._arrays["y_train"][self.indices[client]], self._arrays["y_test"]
         size = max(1, round(len(own) * len(labels) / len(self._arrays["y_train"])))
+        rng = derive_rng(self._spec.partition_seed, "held out", client)
+        if self._spec.task == "regression":
+            return self._read("test", rng.choice(len(labels), size))
         held, tested = (np.bincount(some, minlength=self._spec.num_classes) for some in (own, labels))
         chances = held[labels] / tested[labels]
         if not chances.any():
             raise FLTestError(f"the test split has no example of any class that client {client} trains on")
-        rng = derive_rng(self._spec.partition_seed, "held out", client)
         return self._read("test", rng.choice(len(labels), size, p=chances / chances.sum()))
 
     @cached_property
@@ -54,4 +68,13 @@ class Data:
         if x.dtype == np.uint8:
             x = np.divide(x, 127.5, dtype=np.float32)
             x -= 1  # mean and deviation 0.5
-        return Examples(x, self._arrays[f"y_{split}"][indices])
+        y = self._arrays[f"y_{split}"][indices]
+        return Examples(x, (y - self._offset) / self._unit if self._spec.task == "regression" else y)
+
+    def in_own_units(self, values: np.ndarray) -> np.ndarray:
+        """Targets or predictions as the user's data has them."""
+        return np.asarray(values, np.float64).reshape(len(values), -1) * self._unit + self._offset
+
+
+def _files(folder: Path) -> list[Path]:
+    return [*(folder / f"{name}.npy" for name in ARRAYS), *folder.glob("client_*.npy")]

@@ -1,22 +1,26 @@
-"""One torch model that is loaded, trained and evaluated through plain arrays."""
+"""FLTest's own local training and scoring."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
 
 # The functional optimizers are the classes' own arithmetic, without their import of torch._dynamo.
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from fltest._base.arrays import Examples, Weights, conform, layout_problem, to_numpy
-from fltest._base.errors import FLTestError
-from fltest.config.knobs import MODELS
+from fltest._base.arrays import Examples, Weights
+from fltest._base.usercode import is_reference
 from fltest.config.spec import RunSpec
 from fltest.tasks.batches import ShuffledBatches
+from fltest.tasks.losses import Loss, widened
 from fltest.tasks.models import build_model, input_type
+from fltest.tasks.network import Network
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,52 +33,34 @@ class TrainingSettings:
     proximal_mu: float = 0.0
 
 
-class Learner:
-    """The spec's model on its device."""
+class Scores(NamedTuple):
+    """For each example, the model's output and its loss."""
 
-    def __init__(self, spec: RunSpec, input_shape: tuple[int, ...]) -> None:
-        torch.set_num_threads(1)  # sums split over threads depend on their number
-        self._spec = spec
-        self.device = _usable_device(spec.device)
-        self._input_shape = input_shape
-        self._build()
-        named = self.model.named_parameters(remove_duplicate=False)
-        self.trainable = [name for name, parameter in named if parameter.requires_grad]
-        self.initial = self.weights()
-        state = self._state(keep_vars=True)
-        self.dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in state.items()}
-        firsts: dict[int, str] = {}
-        self.tied_to = {name: firsts.setdefault(id(tensor), name) for name, tensor in state.items()}
-        self.unsent = [name for name in self.model.state_dict() if name not in state]
+    outputs: np.ndarray
+    losses: np.ndarray
 
-    def _build(self) -> None:
-        self.model = build_model(self._spec, self._input_shape).to(self.device)
-        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._input_type = input_type(self.model)
 
-    def _state(self, *, keep_vars: bool = False) -> dict[str, torch.Tensor]:
-        """A module's extra state may be any object, which no framework averages."""
-        state = self.model.state_dict(keep_vars=keep_vars)
-        return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+class Learner(Network):
+    """The spec's model, with its loss. `example` is some of its data, and a hub model's files lie in `folder`."""
 
-    def weights(self) -> Weights:
-        """A copy of the model's state."""
-        return {name: to_numpy(tensor)[0].copy() for name, tensor in self._state().items()}
+    def __init__(self, spec: RunSpec, example: Examples, folder: Path = Path()) -> None:
+        self._spec, self.new_model = spec, partial(build_model, spec, example.x.shape[1:], folder)
+        super().__init__(spec, self.new_model, is_rebuilt=is_reference(spec.model_name))
+        self.loss = Loss(spec)
+        self._input_type = self._type_of_inputs(torch.from_numpy(example.x[:2]).to(self.device))
 
-    def load(self, weights: Weights) -> None:
-        """Set the model's state, and forget all else that an earlier client left in it."""
-        if problem := layout_problem(weights, self.initial):
-            raise FLTestError(f"the framework's model does not fit: {problem[1]}")
-        if self._spec.model_name not in MODELS:  # a user's may hold buffers and attributes outside its state_dict
-            self._build()
-        arrays = conform(weights, self.initial)
-        state = {name: torch.from_numpy(np.require(array, requirements="W")) for name, array in arrays.items()}
-        self.model.load_state_dict({**self.model.state_dict(), **state} if self.unsent else state)
+    def _type_of_inputs(self, x: torch.Tensor) -> torch.dtype:
+        """Whole numbers stay so for a model that can take them, as token ids must."""
+        floats = input_type(self.model)
+        for kind in [] if x.is_floating_point() else [x.dtype, floats]:
+            with suppress(RuntimeError, IndexError), torch.no_grad():
+                self.model.eval()(x.to(kind))
+                return kind
+        return floats if x.is_floating_point() else x.dtype
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        """The model's output, in float32 or finer, for inputs of any floating-point type."""
-        output = self.model(x.to(self._input_type))
-        return output.to(torch.promote_types(output.dtype, torch.float32))
+        """The model's output, in float32 or finer."""
+        return widened(self.model(x.to(self._input_type)))
 
     def tensors(self, examples: Examples) -> tuple[torch.Tensor, torch.Tensor]:
         """Inputs and labels on the model's device."""
@@ -91,10 +77,9 @@ class Learner:
         batches = self.batches(examples, settings.batch_size, rng)
         step = self._optimizer(settings.lr)
         anchors = [parameter.detach().clone() for parameter in self.parameters] if settings.proximal_mu else []
-        named = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
         corrections = {
             place: torch.as_tensor(correction[name]).to(self.parameters[place])
-            for place, name in enumerate(named)
+            for place, name in enumerate(self.names)
             if correction and name in correction
         }
         self.model.train()
@@ -116,18 +101,8 @@ class Learner:
     def batches(self, examples: Examples, size: int, rng: np.random.Generator) -> ShuffledBatches:
         """Those of one turn. This also seeds its dropout."""
         x, y = self.tensors(examples)
-        self._seed_dropout(int(rng.integers(2**62)))
+        self.seed_dropout(int(rng.integers(2**62)))
         return ShuffledBatches(x.to(self._input_type), y, size, rng)
-
-    def loss(self, output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        """Of a batch, in float32 or finer."""
-        return cross_entropy(output.to(torch.promote_types(output.dtype, torch.float32)), y)
-
-    def _seed_dropout(self, seed: int) -> None:
-        if self.device.type == "cpu":
-            torch.default_generator.manual_seed(seed)  # torch.manual_seed also queues work for CUDA
-        else:
-            torch.manual_seed(seed)
 
     def _optimizer(self, lr: float) -> Callable[[list[torch.Tensor]], None]:
         spec = self._spec
@@ -166,20 +141,9 @@ class Learner:
         )
 
     @torch.no_grad()
-    def score(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-        """For each example, whether the loaded model is right, and its loss. NaN where the output is not finite."""
+    def score(self, examples: Examples) -> Scores:
+        """What the loaded model makes of each example."""
         self.model.eval()
         x, y = self.tensors(examples)
-        logits = torch.cat([self.logits(batch) for batch in x.split(self._spec.server_batch_size)])
-        right = torch.where(logits.isfinite().all(dim=1), (logits.argmax(dim=1) == y).float(), torch.nan)
-        losses = cross_entropy(logits, y, reduction="none")
-        return right.cpu().numpy().astype(np.float64), losses.cpu().numpy().astype(np.float64)
-
-
-def _usable_device(name: str) -> torch.device:
-    # torch.mps.is_available came after the oldest torch that is allowed.
-    if name != "cpu" and not (torch.backends.mps if name == "mps" else torch.cuda).is_available():
-        raise FLTestError(f"device: {name} is not available to PyTorch on this machine; use `device: cpu`")
-    if name == "cuda":
-        torch.backends.cudnn.deterministic = True
-    return torch.device(name)
+        outputs = torch.cat([self.logits(batch) for batch in x.split(self._spec.server_batch_size)])
+        return Scores(*(one.cpu().numpy().astype(np.float64) for one in (outputs, self.loss.of_each(outputs, y))))

@@ -40,7 +40,7 @@ def determinism(
 
 
 def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -> Outcome:
-    metric = _metric_of_apps(group) if metric == "accuracy" and "app" in group[0].params else metric
+    metric = _main_metric(group) if metric == "accuracy" and {"app", "task"} & group[0].params.keys() else metric
     evidence: dict[str, Any] = {
         "mode": "cross_framework",
         "run_ids": [run.run_id for run in group],
@@ -73,9 +73,10 @@ def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -
     )
 
 
-def _metric_of_apps(group: list[RunResult]) -> str:
-    """An app may report no accuracy, and every run has weights."""
-    return next((name for name in ("accuracy", "loss") if any(name in run.final for run in group)), "gm_weight_sum")
+def _main_metric(group: list[RunResult]) -> str:
+    """An app or another task may report no accuracy, and every run has weights."""
+    names = ("accuracy", "r2", "loss")
+    return next((name for name in names if any(name in run.final for run in group)), "gm_weight_sum")
 
 
 def _compare_weights(outcome: Outcome, run: RunResult, repeat: RunResult, metric: str) -> None:

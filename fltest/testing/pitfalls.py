@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 import yaml
 
+from fltest.config.data import has_dataset, source_of
 from fltest.config.knobs import DEFAULTS, MODELS, MODELS_WITH_BUFFERS, written
 from fltest.config.schema import Config, written_run
 from fltest.config.spec import RunSpec
+from fltest.data.loading import describe
 from fltest.defenses import NormClip
 from fltest.records.reports import Pitfall
 
@@ -30,7 +32,7 @@ class _Found:
 
 def find_pitfalls(config: Config, specs: Sequence[RunSpec]) -> list[Pitfall]:
     """Every pitfall of this grid, each with YAML that clears it."""
-    specs = [spec for spec in specs if not spec.app]  # its data, model and attacks are not the config's
+    specs = [spec for spec in specs if has_dataset(spec)]  # its data, model and attacks are not the config's
     found = [*_threats(specs), *_data(specs), *_blind_spots(specs)] if specs else []
     return [
         Pitfall(id=item.id, severity=item.severity, message=item.message, fragment=_fragment(config, item))
@@ -95,23 +97,28 @@ def _threats(specs: Sequence[RunSpec]) -> Iterator[_Found]:
         yield _Found("P6_user_expertise", "medium", message, "strategy", _adding("median"), as_list=True)
 
 
+def _skew(specs: Sequence[RunSpec]) -> str:
+    return "quantity" if specs[0].task == "regression" else "dirichlet"
+
+
 def _data(specs: Sequence[RunSpec]) -> Iterator[_Found]:
     if {spec.dataset for spec in specs} <= MNIST_LIKE:
         message = "only MNIST-like data is used; it is easy, and results on it rarely carry over"
         yield _Found("P2_dataset", "medium", message, "dataset", _adding("cifar10"), as_list=True)
     if all(spec.data_distribution == "iid" for spec in specs):
         message = "every client's data is IID, and real clients' is not"
-        yield _Found("P3_iid_only", "high", message, "data_distribution", _adding("dirichlet"), as_list=True)
+        yield _Found("P3_iid_only", "high", message, "data_distribution", _adding(_skew(specs)), as_list=True)
     if not any("per_client" in spec.metrics for spec in specs):
         message = "only the global accuracy is measured, which hides the clients that the model serves badly"
         yield _Found("P3_no_personalized", "medium", message, "metrics", _adding("per_client"))
 
 
 def _blind_spots(specs: Sequence[RunSpec]) -> Iterator[_Found]:
-    if not any(spec.data_distribution == "dirichlet" for spec in specs):
+    if all(spec.data_distribution in ("iid", "pathological") for spec in specs):
         message = "all shards are about equally large, so a wrong weighting of clients barely shows"
-        yield _Found("D1_equal_shards", "high", message, "data_distribution", _adding("dirichlet"), as_list=True)
-    if all(spec.model_name in MODELS and spec.model_name not in MODELS_WITH_BUFFERS for spec in specs):
+        yield _Found("D1_equal_shards", "high", message, "data_distribution", _adding(_skew(specs)), as_list=True)
+    has_images = all(describe(source_of(spec)).has_images for spec in {one.dataset: one for one in specs}.values())
+    if has_images and all(spec.model_name in MODELS and spec.model_name not in MODELS_WITH_BUFFERS for spec in specs):
         message = "no model has buffers, the commonest trigger of framework bugs"
         yield _Found("D2_no_buffers", "medium", message, "model_name", _adding("LeNetBN"), as_list=True)
     if all(spec.num_rounds == 1 for spec in specs):

@@ -35,6 +35,8 @@ def exceeds(high: float, low: float, tolerance: float) -> bool:
 def chance_warnings(runs: Sequence[RunResult]) -> list[str]:
     """A warning if no run has learnt anything."""
     accuracies = [run.final.get("accuracy") for run in runs]
+    if all(isinstance(r2 := run.final.get("r2"), float) and r2 <= 0.03 for run in runs):
+        return ["r2 is no better than that of the mean, so agreement shows nothing"]
     if not runs[0].num_classes:
         return []
     chance = 1 / runs[0].num_classes

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import TINY, specs_of
 
-from fltest.tasks.classification import ClassificationTask
+from fltest.tasks.supervised import SupervisedTask
 from fltest.tasks.task import Assignment
 
 MODELS = ["float16", "bfloat16", "float64", "lazy", "odd_tensors", "ExtraState"]
@@ -36,7 +36,7 @@ def test_a_correct_model_passes(cell, model, framework, strategy):
 
 def test_what_a_client_leaves_in_the_model_reaches_no_other(mini):
     (spec,) = specs_of(**TINY | {"model_name": "models.py:Remembering"})
-    task, told = ClassificationTask(spec, mini, mini), {"lr": 0.1, "epochs": 1, "batch_size": 8}
+    task, told = SupervisedTask(spec, mini, mini), {"lr": 0.1, "epochs": 1, "batch_size": 8}
     first, _, again = (
         task.train(Assignment(client=client, round=1, model=task.initial, told=told)).model for client in (0, 1, 0)
     )

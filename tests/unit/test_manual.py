@@ -38,6 +38,7 @@ def test_an_example_loads(file):
 @pytest.mark.parametrize("block", BLOCKS)
 def test_a_yaml_block_loads(block, tmp_path):
     (tmp_path / "my_models.py").write_bytes((EXAMPLES / "own_code" / "my_models.py").read_bytes())
+    shutil.copy(EXAMPLES / "data" / "patients.csv", tmp_path)
     shutil.copytree(EXAMPLES / "apps", tmp_path, dirs_exist_ok=True)
     (tmp_path / "block.yaml").write_text(BLOCKS[block])
     assert expand_run_specs(load_config(tmp_path / "block.yaml"))

@@ -85,3 +85,18 @@ def test_pitfalls_and_list(capsys):
     assert ["median", "supplied", "supplied", "built-in", "built-in", "supplied", "supplied"] in map(
         str.split, capsys.readouterr().out.splitlines()
     )
+
+
+def test_a_dict_runs_from_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(EXAMPLES / "data", tmp_path / "my data"))
+    keys = yaml.safe_load((EXAMPLES / "data" / "regression.yaml").read_text())
+    result = fltest.run(keys | {"seed": range(1, 3), "runs": ["reference", "flwr"]})
+    assert result.passed, result.failures
+    assert [outcome.evidence["metric"] for outcome in result.outcomes[:2]] == ["r2", "r2"]
+
+
+@pytest.mark.slow
+def test_the_lora_example_passes_and_its_evidence_is_small(tmp_path):
+    assert command(tmp_path, "diff", EXAMPLES / "data" / "lora.yaml", "--keep-trace").returncode == 0
+    sizes = [file.stat().st_size for file in tmp_path.glob("results/cells/*/trace/**/*.safetensors")]
+    assert 0 < max(sizes) < 6e6

@@ -3,7 +3,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from fltest.config.datasets import ARRAYS
+from fltest.data.catalog import ARRAYS
 from fltest.records.reports import PAGES
 from fltest.records.data import CHECKSUMS_FILE, data_is_intact
 from fltest.pipeline.places import conda_file

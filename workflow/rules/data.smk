@@ -10,7 +10,7 @@ rule prepare_data:
     localrule: True
     params:
         script=os.path.join(workflow.basedir, "workflow", "scripts", "prepare_data.py"),
-        name_and_source=lambda wildcards: targets.data_source(wildcards.dataset),
+        source=lambda wildcards: targets.data_source(wildcards.dataset),
     run:
         # Not `script:`, which does not quote the interpreter's path.
-        shell("{sys.executable:q} {params.script:q} {params.name_and_source:q} {log:q}")
+        shell("{sys.executable:q} {params.script:q} {params.source:q} {log:q}")

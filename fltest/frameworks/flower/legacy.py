@@ -86,7 +86,8 @@ class _Client(NumPyClient):
             metrics, count = client._evaluate(
                 _named(open_federation(self._scratch), parameters), config["server_round"]
             )
-        return metrics["loss"], count, {"client": index_of(self._node), "accuracy": metrics["accuracy"]}
+        others = {name: value for name, value in metrics.items() if name != "loss"}
+        return metrics["loss"], count, {"client": index_of(self._node), **others}
 
 
 def server_options(spec: RunSpec) -> dict[str, Any]:
@@ -101,10 +102,14 @@ def server_options(spec: RunSpec) -> dict[str, Any]:
     }
 
 
-def _mean_accuracy(results: list[tuple[int, Any]]) -> dict[str, float]:
+def _mean_metrics(results: list[tuple[int, Any]]) -> dict[str, float]:
     """This API averages the loss, and leaves every other metric to its user."""
     counts, metrics = zip(*results, strict=True)
-    return {"accuracy": float(np.average([one["accuracy"] for one in metrics], weights=counts))}
+    return {
+        name: float(np.average([one[name] for one in metrics], weights=counts))
+        for name in metrics[0]
+        if name != "client"
+    }
 
 
 def _strategy(federation: Federation) -> Any:
@@ -113,7 +118,7 @@ def _strategy(federation: Federation) -> Any:
         "initial_parameters": ndarrays_to_parameters(list(federation.initial_weights().values())),
         "on_fit_config_fn": lambda round: {"server_round": round, **federation.settings()},
         "on_evaluate_config_fn": lambda round: {"server_round": round},
-        "evaluate_metrics_aggregation_fn": _mean_accuracy,
+        "evaluate_metrics_aggregation_fn": _mean_metrics,
     }
     if not spec.implementation and not has_class(federation._cell.strategy):
         strategy: Any = _Supplied(federation, **options)

@@ -1,15 +1,14 @@
 """What is known of each dataset without loading it."""
 
-import functools
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from fltest._base.errors import FLTestError
-
 IMAGE_SIZE = 32
-MANY_CLASSES = 100_000
+HUB_NAME = r"^hf:.*/.+$"
+MODEL_FOLDER = "model"  # of a hub model, beside the arrays
 ARRAYS = ("x_train", "y_train", "x_test", "y_test")
 BUNDLED = "fashion_mnist_mini"
 BUNDLED_FILE = Path(__file__).parents[1] / "bundled" / f"{BUNDLED}.npz"
@@ -22,6 +21,10 @@ class Dataset:
     channels: int  # for flat features, their number
     num_classes: int
     has_images: bool = True
+    has_text: bool = False
+    is_regression: bool = False  # then `num_classes` counts the targets
+    sites: int = 0  # the values that its natural partition has
+    notes: tuple[str, ...] = ()
     torchvision_class: str = ""
     folder: str = ""
     # Published sums stand in for files not yet downloaded, so that a download changes no fingerprint.
@@ -88,54 +91,21 @@ DATASETS = {
 }
 
 
-def describe_dataset(name: str, base_dir: str) -> Dataset:
-    """A built-in dataset's facts, or those of a user's file."""
-    if name in DATASETS:
-        return DATASETS[name]
-    file = Path(base_dir, name)
-    if not file.is_file():
-        raise FLTestError(f"{name} does not exist (paths are relative to the config)")
-    return _describe_file(file, file.stat().st_mtime_ns)
+# Each is read from the folder of its name under dataset_cache_path, if that is there, and else from the hub.
+HUB_DATASETS = {
+    "ag_news": {"dataset": "hf:fancyzhx/ag_news", "input_column": "text", "label_column": "label"},
+    "femnist": {
+        "dataset": "hf:flwrlabs/femnist",
+        "input_column": "image",
+        "label_column": "character",
+        "partition_column": "writer_id",
+    },
+}
 
 
-@functools.cache
-def _describe_file(file: Path, version: int) -> Dataset:
-    arrays = read_npz(file)
-    x = arrays["x_train"]
-    num_classes = int(max(arrays["y_train"].max(), arrays["y_test"].max())) + 1
-    return Dataset(x.shape[1], num_classes, has_images=x.ndim == 4)
-
-
-def read_npz(file: Path) -> dict[str, np.ndarray]:
-    """A user's arrays, checked: inputs as N×C×H×W or N×features, labels as int64."""
-    try:
-        with np.load(file, allow_pickle=False) as archive:
-            if missing := [name for name in ARRAYS if name not in archive]:
-                raise FLTestError(f"{file.name} lacks {', '.join(missing)}")
-            arrays = {name: archive[name] for name in ARRAYS}
-    except FLTestError:
-        raise
-    except (ValueError, TypeError):
-        raise FLTestError(f"{file.name} is not a whole .npz of plain arrays (pickles are never loaded)") from None
-    except MemoryError as error:
-        raise FLTestError(f"{file.name} is damaged, or too large for this machine: {error}") from None
-    except Exception as error:  # zipfile, each of its codecs and NumPy's header parser raise their own
-        raise FLTestError(f"{file.name} is damaged or cannot be read: {error}") from None
-    for split in ("train", "test"):
-        x, y = arrays[f"x_{split}"], arrays[f"y_{split}"]
-        if x.dtype.kind not in "biuf" or not 2 <= x.ndim <= 4 or not x.size or not np.isfinite(x).all():
-            raise FLTestError(f"{file.name}: x_{split} must hold finite numbers, as images or flat features")
-        if y.dtype.kind not in "biuf" or y.size != len(x) or not np.all((y >= 0) & (y % 1 == 0)):
-            raise FLTestError(f"{file.name}: y_{split} must hold one class (0, 1, 2…) for each row of x_{split}")
-        if y.max() >= max(MANY_CLASSES, arrays["y_train"].size):
-            raise FLTestError(
-                f"{file.name}: y_{split} has the label {y.max():,.0f} in row {y.argmax()}, which would make more "
-                "classes than there are examples; number the classes 0, 1, 2…"
-            )
-        arrays[f"x_{split}"], arrays[f"y_{split}"] = channels_first(x), y.astype(np.int64).ravel()
-    if arrays["x_train"].shape[1:] != arrays["x_test"].shape[1:]:
-        raise FLTestError(f"{file.name}: the rows of x_train and x_test differ in shape")
-    return arrays
+def is_hub(name: str) -> bool:
+    """Whether a dataset, a model or a tokenizer is named as `hf:org/name` or `hf:./folder`."""
+    return re.match(HUB_NAME, name) is not None
 
 
 def channels_first(x: np.ndarray) -> np.ndarray:

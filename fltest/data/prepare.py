@@ -1,39 +1,42 @@
 """A dataset as arrays that cells memory-map. Runs once for each dataset."""
 
 import io
+import shutil
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from fltest._base.errors import FLTestError
 from fltest._base.files import write_atomically
-from fltest.config.datasets import BUNDLED, BUNDLED_FILE, DATASETS, IMAGE_SIZE, Dataset, channels_first, read_npz
+from fltest.data.catalog import BUNDLED, DATASETS, MODEL_FOLDER, Dataset, channels_first
+from fltest.data.hub import folder_of
+from fltest.data.images import resized
+from fltest.data.loading import load
+from fltest.data.npz import are_pixels
+from fltest.data.source import Source
 
 
-def prepare(name: str, source: Path, folder: Path) -> None:
-    """`source` is the torchvision root, or the user's .npz."""
-    if name == BUNDLED:
-        arrays = read_npz(BUNDLED_FILE)
+def prepare(source: Source, folder: Path) -> None:
+    """A hub model is copied beside the arrays, so that cells need no network and no cache."""
+    name = source.dataset
+    if name in DATASETS and name != BUNDLED:
+        facts, arrays = DATASETS[name], _from_torchvision(name, DATASETS[name], Path(source.cache))
     else:
-        arrays = _from_torchvision(name, DATASETS[name], source) if name in DATASETS else read_npz(source)
-    inputs = [arrays["x_train"], arrays["x_test"]]
-    is_pixels = all(x.ndim == 4 and x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255 for x in inputs)
+        loaded = load(source)
+        facts, arrays = loaded.facts, loaded.arrays()
+    is_pixels = facts.has_images and are_pixels(arrays["x_train"]) and are_pixels(arrays["x_test"])
     for key, array in arrays.items():
-        if key.startswith("x_"):
+        if key.startswith("x_") and facts.has_images:
             # Pixels stay bytes, a quarter of the size, and are normalised when a shard is read.
-            array = _resized(array.astype(np.uint8 if is_pixels else np.float32))
+            array = resized(array.astype(np.uint8 if is_pixels else np.float32), source.image_size)
+        elif key.startswith("x_"):
+            array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float32, copy=False)
         content = io.BytesIO()
         np.save(content, np.ascontiguousarray(array))
         write_atomically(folder / f"{key}.npy", content.getvalue())
-
-
-def _resized(x: np.ndarray) -> np.ndarray:
-    size = (IMAGE_SIZE, IMAGE_SIZE)
-    if x.ndim != 4 or x.shape[2:] == size:
-        return x
-    planes = [Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in x.reshape(-1, *x.shape[2:])]
-    return np.stack([np.asarray(plane) for plane in planes]).reshape(*x.shape[:2], *size)
+    if source.hub_model:
+        origin = folder_of(source.hub_model, source, with_weights=True)
+        shutil.copytree(origin, folder / MODEL_FOLDER, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
 def _from_torchvision(name: str, dataset: Dataset, root: Path) -> dict[str, np.ndarray]:

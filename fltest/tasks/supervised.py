@@ -1,45 +1,38 @@
-"""Classifying images or flat features with a torch model, with the spec's attacks and defenses around it."""
+"""Classification or regression with a torch model, with the spec's attacks and defenses around it."""
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from fltest._base.arrays import Examples, Weights, conform, digest, only, update_of
+from fltest._base.arrays import Examples, Weights, conform, digest, update_of
 from fltest._base.hooks import Spread
-from fltest._base.rounds import Layout
 from fltest._base.seeds import derive_rng
 from fltest.attacks import GradientInversion
 from fltest.config.spec import RunSpec
 from fltest.records.cells import RECONSTRUCTION_FILE, Metrics
 from fltest.strategies._definition import Work
 from fltest.tasks.data import Data
-from fltest.tasks.evaluation import evaluate
-from fltest.tasks.hooks import apply_to_examples, apply_to_update, claimed_count, hooks_for
+from fltest.tasks.evaluation import evaluate, means_of
+from fltest.tasks.hooks import apply_to_examples, as_sent, hooks_for
 from fltest.tasks.inversion import invert
 from fltest.tasks.learner import Learner, TrainingSettings
-from fltest.tasks.models import build_model
 from fltest.tasks.task import Assignment, Trained
 
 
-class ClassificationTask:
+class SupervisedTask:
     """Data, a model, local training and evaluation. Pictures that an attack makes go to the folder `output`."""
 
     def __init__(self, spec: RunSpec, data_folder: Path, output: Path) -> None:
         self._spec, self._output = spec, output
         self._data = Data(data_folder, spec)
-        self._learner = Learner(spec, self._data.input_shape)
-        self.input_shape = self._data.input_shape
-        self.initial = self._learner.initial
-        self.layout = Layout(self._learner.dtypes, self._learner.trainable)
-        self.tied_to: Mapping[str, str] = self._learner.tied_to
+        self._learner = learner = Learner(spec, self._data.shard(0), data_folder)
+        self.initial, self.layout, self.warnings = learner.initial, learner.layout, learner.warnings
+        self.tied_to: Mapping[str, str] = learner.tied_to
         self._last_spread: tuple[object, Spread] | None = None
-        self.warnings = [f"{name} is no tensor, so it is not federated" for name in self._learner.unsent[:1]]
 
     def train(self, assignment: Assignment) -> Trained:
         """One client's part in one round."""
@@ -48,21 +41,14 @@ class ClassificationTask:
         learner.load(start)
         hooks = hooks_for(spec, client, round)
         examples = apply_to_examples(hooks, self._data.shard(client))
-        loss = float(learner.score(examples)[1].mean()) if assignment.needs_loss else math.nan
+        loss = float(learner.score(examples).losses.mean()) if assignment.needs_loss else math.nan
         rng = derive_rng(spec.seed, "training", client, round)
         if assignment.trainer:
             batches = learner.batches(examples, settings.batch_size, rng)
             steps, trained = settings.epochs * len(batches), assignment.trainer(batches, learner.loss)
         else:
             steps, trained = learner.train(examples, settings, rng, assignment.correction), learner.weights()
-        shared = [name for name in start if name not in assignment.local]
-        weight, metrics = claimed_count(hooks, len(examples.y)), dict[str, float]()
-        known: dict[str, Any] = {"_weight": weight, "_peers": assignment.peers, "_metrics": metrics}
-        hooks = [
-            replace(one, turn=replace(one.turn, **known, _honest=partial(self._honest, assignment, one.targets)))
-            for one in hooks
-        ]
-        trained |= apply_to_update(hooks, only(trained, shared), only(start, shared))
+        trained, weight, metrics = as_sent(hooks, assignment, trained, start, len(examples.y), self._honest)
         metrics |= self._invert_gradient(client, round, examples, start, trained, settings.lr * steps)
         used = {**asdict(settings), "device": learner.parameters[0].device.type}
         momentum = spec.client_momentum if spec.optimizer == "SGD" else 0.0
@@ -70,7 +56,7 @@ class ClassificationTask:
 
     def new_model(self) -> torch.nn.Module:
         """One with the initial weights, for a framework's own trainer."""
-        return build_model(self._spec, self.input_shape)
+        return self._learner.new_model()
 
     def _honest(self, assignment: Assignment, attackers: Collection[int]) -> Spread:
         """Their training is done again here, since clients may run in any order and in any process."""
@@ -95,8 +81,8 @@ class ClassificationTask:
     def evaluate_on(self, client: int, model: Weights) -> tuple[dict[str, float], int]:
         """The metrics of a model on one client's held-out examples, and their number."""
         self._learner.load(model)
-        right, losses = self._learner.score(self._data.held_out(client))
-        return {"accuracy": float(right.mean()), "loss": float(losses.mean())}, len(right)
+        examples = self._data.held_out(client)
+        return means_of(self._learner.score(examples), examples.y, self._data), len(examples.y)
 
     def evaluate(self, weights: Weights, round: int) -> Metrics:
         """The metrics of a round's global model."""
