@@ -31,7 +31,9 @@ def file_digest(file: str | Path) -> str:
 
 @cache
 def _library_folders() -> tuple[str, ...]:
-    folders = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    # An environment of `fltest install` also has another one's packages on its path.
+    shared = [folder for folder in sys.path if Path(folder).name in ("site-packages", "dist-packages")]
+    folders = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), *shared)
     return tuple(f"{folder}/" for folder in folders)
 
 
