@@ -84,7 +84,8 @@ def build_job(federation: Federation) -> Any:
         return job_of(recipe)
     job = FedJob(name=JOB_NAME, min_clients=spec.num_clients)
     model = JobModel(scratch)
-    job.to_server(PTModel(model, PTFileModelPersistor(model, source_ckpt_file_full_name=checkpoint, load_device="cpu")))
+    persistor = PTFileModelPersistor(model=model, source_ckpt_file_full_name=checkpoint, load_device="cpu")
+    job.to_server(PTModel(model, persistor))
     job.to_server(build_controller(scratch))
     transfer = TransferType.DIFF if sends_differences(spec) else TransferType.FULL
     job.to_clients(ScriptRunner(script=str(script), script_args=scratch, params_transfer_type=transfer))
