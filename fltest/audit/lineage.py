@@ -1,6 +1,7 @@
 """Whose model is it: a wrong array against the earlier global models and the clients' replies, within rounding."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -39,7 +40,8 @@ class Lineage:
     ) -> Origin | None:
         """Of these tensors, in a round that is not yet added. A `client` cannot have got its own reply to it."""
         found = np.concatenate([self._sample.of(weights, [name]) for name in names])
-        epsilon = 2 * (len(round.replies) + 3) * coarsest(round).epsilon
+        whole = [reply for reply in round.replies if not layout_problem(reply.arrays, self._initial)]
+        epsilon = 2 * (len(round.replies) + 3) * coarsest(replace(round, replies=whole)).epsilon
 
         def distance(sampled: Weights) -> float:
             other = np.concatenate([sampled[name] for name in names])
