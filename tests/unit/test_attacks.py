@@ -4,7 +4,7 @@ from helpers import specs_of
 
 from fltest import Examples
 from fltest.attacks import MembershipInference
-from fltest.tasks.hooks import apply_to_examples, apply_to_update, hooks_for
+from fltest.tasks.hooks import _apply_to_update, apply_to_examples, hooks_for
 
 RECEIVED = {"w": np.float32([1, 1]), "counter": np.array(5)}
 TRAINED = {"w": np.float32([4, 5]), "counter": np.array(9)}
@@ -16,7 +16,7 @@ def hooks(client=0, round=1, **keys):
 
 
 def sent(**keys):
-    weights = apply_to_update(hooks(**keys), TRAINED, RECEIVED)
+    weights = _apply_to_update(hooks(**keys), TRAINED, RECEIVED)
     assert (weights["counter"], weights["counter"].dtype, weights["w"].dtype) == (9, np.int64, np.float32)
     return weights["w"].tolist()
 

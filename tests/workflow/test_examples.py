@@ -92,7 +92,7 @@ def test_a_dict_runs_from_the_working_folder(tmp_path, monkeypatch):
     keys = yaml.safe_load((EXAMPLES / "data" / "regression.yaml").read_text())
     result = fltest.run(keys | {"seed": range(1, 3), "runs": ["reference", "flwr"]})
     assert result.passed, result.failures
-    assert [outcome.evidence["metric"] for outcome in result.outcomes[:2]] == ["r2", "r2"]
+    assert [one.evidence["metric"] for one in result.outcomes if one.test_type == "differential"] == ["r2", "r2"]
 
 
 @pytest.mark.slow

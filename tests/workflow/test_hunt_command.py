@@ -14,7 +14,9 @@ def test_a_hunt_reports_is_cached_and_writes_a_deleted_reproducer_again(tmp_path
     done = command(tmp_path, *flags)
     assert done.returncode == 1
     assert "known in Flower 1.42 (flower_median_nan, a bug)" in done.stdout
-    ordinary, hostile = fltest.read_report(tmp_path / "reports" / "my hunt_hunt.json").outcomes
+    ordinary, *others = fltest.read_report(tmp_path / "reports" / "my hunt_hunt.json").outcomes
+    assert all("known" in outcome.evidence for outcome in others)
+    hostile = next(outcome for outcome in others if "flower_median_nan" in outcome.evidence["known"])
     assert (ordinary.status, hostile.test_type, hostile.evidence["cause"]) == ("PASS", "audit", "not_withstood")
     assert "not_withstood" in (tmp_path / "reports" / "my hunt.junit.xml").read_text()
     assert "flower_median_nan" in (tmp_path / "reports" / "my hunt.html").read_text()
