@@ -65,7 +65,7 @@ def test_an_own_task_runs_on_the_other_backends(cell, framework):
     keys = {"task": "my_task.py:Forecast", "num_clients": 3, "num_rounds": 2, "engine": "inprocess"}
     ours, theirs = map(cell.of_spec, specs_of(DATA, **keys, runs=["reference", framework]))
     assert_passes(theirs)
-    assert (sums(theirs), theirs.imported) == (pytest.approx(sums(ours), abs=1e-4), {})
+    assert (sums(theirs), list(theirs.imported)) == (pytest.approx(sums(ours), abs=1e-4), ["my_task.py"])
 
 
 def test_a_proximal_term_reaches_a_users_own_loop(cell):
