@@ -81,6 +81,10 @@ class StepSearch:
         self._fitting: list[tuple[Change, dict[str, Any]]] | None = None  # each with its variables
         self._findings: list[tuple[Finding, Finding]] = []  # each with a copy of what it said at first
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Running formulas cannot be pickled, so a resumed search that had begun names no step."""
+        return vars(self) | ({"_fitting": []} if self._fitting else {})
+
     def look_at(self, round: Round, findings: Sequence[Finding], *, is_noisy: bool) -> None:
         """The next aggregation, and what was found wrong with it."""
         if is_noisy or coarsest(round).epsilon > FLOAT32.epsilon:  # too many changes would fit

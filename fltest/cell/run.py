@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,16 @@ from fltest.apps.errors import ask_for_stacks, describe_error, dumped_line
 from fltest.audit.attendance import missing_round
 from fltest.cell.edits import edited_file
 from fltest.cell.environment import installed_versions, versions_used
+from fltest.cell.progress import CellProgress
 from fltest.cell.sandbox import enter_app_sandbox, enter_sandbox, make_scratch
 from fltest.cell.supervisor import Interrupted, supervise
 from fltest.config.job import Job
 from fltest.config.spec import effective_settings
+from fltest.federation.checkpoint import Checkpoint
 from fltest.federation.status import CellStatus
 from fltest.records.cells import (
     ARRAYS_FOLDER,
+    CHECKPOINT_FILE,
     FAILURE_FILE,
     KEPT_FOLDER,
     LOG_FILE,
@@ -76,11 +80,13 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
     (scratch / KEPT_FOLDER).mkdir()
     spec, status = job.spec, CellStatus(scratch)
+    progress = CellProgress(folder, status, None if spec.app and "num_rounds" not in spec.stated else spec.num_rounds)
     if spec.app:
-        error = supervise(lambda: _work_on_app(job, scratch, status), status, spec.timeout, lifeline, ask_for_stacks)
+        work = partial(_work_on_app, job, scratch, status)
+        error = supervise(work, status, spec.timeout, lifeline, progress, ask_for_stacks)
         error = f"{line}: {error}" if error and (line := dumped_line(scratch)) else error
     else:
-        error = supervise(lambda: _work(job, scratch, status), status, spec.timeout, lifeline)
+        error = supervise(partial(_work, job, folder, scratch, status), status, spec.timeout, lifeline, progress)
     if edited := edited_file(job):
         error = f"{edited} was edited while the grid was running; run it again"
     stopped = error if error and job.audit and status.is_stop(error) else None
@@ -130,7 +136,7 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
     )
 
 
-def _work(job: Job, scratch: Path, status: CellStatus) -> None:
+def _work(job: Job, folder: Path, scratch: Path, status: CellStatus) -> None:
     try:
         enter_sandbox(scratch, job.spec.device)
         if job.spec.hunt:
@@ -140,7 +146,8 @@ def _work(job: Job, scratch: Path, status: CellStatus) -> None:
         from fltest.federation.facade import run_backend  # torch, unless the process is warm
         from fltest.federation.on_disk import CellContext
 
-        context = CellContext(scratch)
+        checkpoint = Checkpoint(folder / CHECKPOINT_FILE, scratch, job.spec.base_dir, partial(edited_file, job))
+        context = CellContext(scratch, None if job.keep_trace else checkpoint)  # which holds no past round's arrays
         with context.recording_errors():
             context.start_trace()  # bad data or a bad model fails here, before a simulator starts
         run_backend(context)
@@ -172,3 +179,5 @@ def _store(record: CellRecord, scratch: Path, folder: Path) -> None:
         shutil.move(kept, folder)
     name = METRICS_FILE if record.status == "success" else FAILURE_FILE
     write_atomically(folder / name, with_checksum(record))
+    if record.status == "success":
+        (folder / CHECKPOINT_FILE).unlink(missing_ok=True)

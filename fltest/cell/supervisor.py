@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from fltest.cell.progress import CellProgress
 from fltest.federation.status import CellStatus
 
 POLL_SECONDS = 0.25
@@ -32,6 +33,7 @@ def supervise(
     status: CellStatus,
     timeout: float,
     lifeline: Any,
+    progress: CellProgress,
     on_timeout: Callable[[CellStatus, int], None] | None = None,
 ) -> str | None:
     """Why the work failed, or None. `lifeline` becomes readable when the cell is no longer wanted."""
@@ -56,6 +58,7 @@ def supervise(
                 return reason + (f" ({_ending(code)})" if done and code else "")
             if done:
                 return f"the cell's process died ({_ending(code)})" if code else None
+            progress.update()
             if time.monotonic() > deadline:
                 if on_timeout:
                     on_timeout(status, worker)
@@ -63,6 +66,7 @@ def supervise(
                 return f"timed out after {timeout:g} s{''.join(stuck[:3])} (see the `timeout` key)"
     finally:
         _end_descendants(worker)
+        progress.close()
 
 
 def _work_and_exit(work: Callable[[], None]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -68,7 +69,7 @@ class Detection:
         self._params, self._rng = params, rng
         self._models: deque[np.ndarray] = deque(maxlen=params.window_size + 2)
         self._updates: Mapping[int, np.ndarray] = {}
-        self._distances: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=params.window_size))
+        self._distances: dict[int, deque[float]] = defaultdict(partial(deque, maxlen=params.window_size))
 
     def look_at(self, round: int, model: np.ndarray, updates: Mapping[int, np.ndarray]) -> None:
         """Take in the model that went out, and each client's gradient: that model less its own."""

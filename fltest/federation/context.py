@@ -13,6 +13,7 @@ from fltest._base.rounds import Reply
 from fltest._base.seeds import derive_rng
 from fltest.config.knobs import samples
 from fltest.config.spec import RunSpec, per_round
+from fltest.federation.formula import FormulaAggregator
 from fltest.federation.shared import SharedModel
 from fltest.strategies import Strategy
 from fltest.tasks.task import Task
@@ -132,6 +133,13 @@ class Context(ABC):
     def excluded(self) -> set[int]:
         """Ask once all of the open round's replies are in: the clients whose replies a defense turns away."""
         return set()
+
+    def resumed(self, aggregator: FormulaAggregator) -> FormulaAggregator:
+        """That one, or the one of an earlier attempt, whose finished rounds then count. Only the reference asks."""
+        return aggregator
+
+    def save(self, aggregator: FormulaAggregator) -> None:  # noqa: B027  most contexts keep nothing
+        """Between rounds, let a later attempt go on from here."""
 
     @abstractmethod
     def noted(self) -> RoundEntry:

@@ -20,7 +20,7 @@ class FormulaAggregator:
     ) -> None:
         self._strategy, self._layout, self._seed = strategy, layout, seed
         self._population, self._drawn = population, drawn
-        self._template = self._model = initial
+        self._template = self.model = initial
         self._state: Any = None
         self._rounds = 0
 
@@ -29,10 +29,10 @@ class FormulaAggregator:
         self._rounds += 1
         replies = [reply for reply in replies if not layout_problem(reply.arrays, self._template)]
         if self._strategy.must_skip(len(replies), self._drawn):
-            return copied(self._model)
+            return copied(self.model)
         round = Round(
             number=self._rounds,
-            model=self._model,
+            model=self.model,
             layout=self._layout,
             replies=replies,
             population=self._population,
@@ -41,6 +41,6 @@ class FormulaAggregator:
         round, constants = set_aside_constants(self._strategy.counted(round))
         with np.errstate(all="ignore"):
             model, self._state = self._strategy.aggregate(round, self._state, rng)
-        model |= {name: np.where(mask, self._model[name], model[name]) for name, mask in constants.items()}
-        self._model = conform(model, self._template)
-        return copied(self._model)
+        model |= {name: np.where(mask, self.model[name], model[name]) for name, mask in constants.items()}
+        self.model = conform(model, self._template)
+        return copied(self.model)

@@ -16,9 +16,11 @@ from fltest.audit.failures import is_clear_stop
 from fltest.config.job import Job
 from fltest.config.knobs import has_own_task
 from fltest.config.spec import code_references, detector_of
+from fltest.federation.checkpoint import Checkpoint
 from fltest.federation.context import Context
 from fltest.federation.detection import Detector
 from fltest.federation.devices import watch_cuda
+from fltest.federation.formula import FormulaAggregator
 from fltest.federation.imports import ImportWatcher
 from fltest.federation.server import RoundCloser
 from fltest.federation.status import CellStatus
@@ -33,7 +35,8 @@ from fltest.trace.writer import write_arrays, write_evaluation, write_reply, wri
 class CellContext(Context):
     """The job, its task, and where the trace and the status are written."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, checkpoint: Checkpoint | None = None) -> None:
+        self._checkpoint = checkpoint
         self._job = Job.model_validate_json((scratch / SPEC_FILE).read_bytes())
         super().__init__(self._job.spec, scratch)
         self._status = CellStatus(scratch)
@@ -68,7 +71,7 @@ class CellContext(Context):
         if not detector_of(self.spec):
             return set()
         if self._detector.is_due(round := self.open_round()):
-            self._detector.look_at(round, self._closer.model, self._trace.replies(round))
+            self._detector.look_at(round, self._closer.memory.model, self._trace.replies(round))
         self.note(excluded=sorted(self._detector.found))
         return self._detector.found
 
@@ -83,6 +86,20 @@ class CellContext(Context):
             self.add_warning(
                 "accuracy and loss are measured with the initial local tensors; add `metrics: [federated]`"
             )
+
+    def resumed(self, aggregator: FormulaAggregator) -> FormulaAggregator:
+        if not self._checkpoint:
+            return aggregator
+        if usercode.is_reference(self.spec.strategy.name):  # its objects are in the checkpoint
+            usercode.load(self.spec.strategy.name, self.spec.base_dir)
+        if saved := self._checkpoint.restore():
+            aggregator, self._closer.memory, self._detector = saved
+            print(f"going on after round {self.open_round() - 1}, from the checkpoint", flush=True)
+        return aggregator
+
+    def save(self, aggregator: FormulaAggregator) -> None:
+        if self._checkpoint and self.open_round() <= self.spec.num_rounds:
+            self._checkpoint.save((aggregator, self._closer.memory, self._detector))
 
     def noted(self) -> RoundEntry:
         return self._trace.round_entry(self.open_round())

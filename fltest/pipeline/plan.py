@@ -20,7 +20,16 @@ from fltest.config.schema import Config, notices
 from fltest.config.spec import RunSpec
 from fltest.config.sweeps import sweeps_of
 from fltest.pipeline.fingerprint import Fingerprints
-from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, TRACE_FOLDER, CellRecord, read_cell
+from fltest.records.cells import (
+    CHECKPOINT_FILE,
+    FAILURE_FILE,
+    METRICS_FILE,
+    PROGRESS_FILE,
+    SPEC_FILE,
+    TRACE_FOLDER,
+    CellRecord,
+    read_cell,
+)
 from fltest.records.stored import is_intact
 
 RESULTS = "results"
@@ -61,10 +70,10 @@ class Cell:
         """Its repeat, for determinism."""
         return replace(self, repeat=True)
 
-    def lay_out(self) -> None:
+    def lay_out(self, *, afresh: bool = False) -> None:
         """Write spec.json. An earlier result goes first, so that it can never stand in for this attempt."""
-        Path(self.metrics).unlink(missing_ok=True)
-        Path(self.folder, FAILURE_FILE).unlink(missing_ok=True)
+        for name in (METRICS_FILE, FAILURE_FILE, PROGRESS_FILE, *([CHECKPOINT_FILE] if afresh else [])):
+            Path(self.folder, name).unlink(missing_ok=True)
         job = Job(
             spec=self.spec,
             data_dir=str(Path(self.data_folder).absolute()),

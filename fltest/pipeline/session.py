@@ -68,7 +68,7 @@ class Session:
             for cell in pending:
                 # A job that Snakemake holds incomplete has its spec, and does not wait for this one.
                 if self.targets.cell_to_train(cell.name, repeat=cell.repeat):
-                    cell.lay_out()
+                    cell.lay_out(afresh=self.targets.is_forced(cell))
             write_atomically(Path(log), "".join(f"to train: {cell.folder}\n" for cell in pending))
         self.reporter.watch(pending, len(jobs) - len(pending))
 

@@ -110,9 +110,12 @@ class Targets:
         """None for a cell whose record is whole, unless it is forced."""
         if (name, repeat) not in self._to_train:
             cell = self.cell(name, repeat=repeat)
-            is_cached = cell.stored() and not is_forced(self._workflow, "repeat" if repeat else "train", cell.metrics)
-            self._to_train[name, repeat] = None if is_cached else cell
+            self._to_train[name, repeat] = None if cell.stored() and not self.is_forced(cell) else cell
         return self._to_train[name, repeat]
+
+    def is_forced(self, cell: Cell) -> bool:
+        """Whether nothing that it has stored may be used."""
+        return is_forced(self._workflow, "repeat" if cell.repeat else "train", cell.metrics)
 
     def spec(self, name: str) -> RunSpec:
         """That of the cell with this folder name."""

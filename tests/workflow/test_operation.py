@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 
@@ -126,3 +127,29 @@ def test_missing_data_fails_its_cells_with_the_fix_and_no_other(tmp_path):
     assert "Put train-images-idx3-ubyte" in missing.error
     assert "root/MNIST/raw, or point `dataset_cache_path`" in missing.error
     assert bundled.status == "success"
+
+
+def test_a_long_cell_shows_its_progress_and_goes_on_after_a_kill(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import os, time\n"
+        "class Slow:\n"
+        "    def update(self, trained, received, turn):\n"
+        "        time.sleep(float(os.environ.get('PAUSE', 0)))\n"
+        "        return trained\n"
+    )
+    write_config(tmp_path, num_clients=1, num_rounds=100, defenses=["slow.py:Slow"])
+    options = {"cwd": tmp_path, "start_new_session": True, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(FLTEST, env=os.environ | {"PAUSE": "1"}, **options) as process:
+        line = next(line for line in process.stdout if "a round" in line)
+        wait_until(lambda: list(tmp_path.glob("results/cells/*/checkpoint.zip")))
+        os.killpg(process.pid, signal.SIGINT)
+    assert re.fullmatch(r"  reference .* c1 r100: round \d+/100, [\d.]+ s a round, \d+:\d\d left\n", line)
+    (folder,) = tmp_path.glob("results/cells/*")
+    checkpoint = (folder / "checkpoint.zip").read_bytes()
+    histories = []
+    for flags in ([], ["--fresh"]):
+        (folder / "checkpoint.zip").write_bytes(checkpoint)
+        assert command(tmp_path, "run", "test.yaml", *flags).returncode == 0
+        assert ("going on after round" in (folder / "cell.log").read_text()) == (not flags)
+        histories.append(read_report(tmp_path / "reports" / "test_run.json").runs[0].history)
+    assert histories[0] == histories[1]

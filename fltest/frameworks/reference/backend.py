@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from fltest._base.arrays import Weights
+from fltest._base.arrays import Weights, copied
 from fltest._base.errors import PlannedFailureError
 from fltest.federation.facade import Federation
 
@@ -12,8 +12,9 @@ from fltest.federation.facade import Federation
 def run(federation: Federation) -> None:
     """Train the cell, one client after another."""
     spec, cell = federation.spec, federation._cell
-    weights = federation.initial_weights()
-    for round in range(1, spec.num_rounds + 1):
+    aggregator = federation._formula = cell.resumed(federation._formula)
+    weights = copied(aggregator.model)
+    for round in range(cell.open_round(), spec.num_rounds + 1):
         replies = {}
         for index in cell.draw():
             with suppress(PlannedFailureError):
@@ -23,6 +24,7 @@ def run(federation: Federation) -> None:
         if "federated" in spec.metrics:
             cell.note(reported=_evaluate(federation, weights, round))
         federation.on_round(weights)
+        cell.save(aggregator)
 
 
 def _evaluate(federation: Federation, weights: Weights, round: int) -> dict[str, float]:
