@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
+from rich.console import Console
 
 from fltest.audit.outcomes import audit_outcomes
 from fltest.config.environments import version_of
@@ -16,7 +18,10 @@ from fltest.config.loading import config_from_data
 from fltest.config.spec import aggregation_source, effective_settings
 from fltest.core.orchestrator import expand_run_specs
 from fltest.records.findings import Audit
-from fltest.records.reports import RunResult
+from fltest.records.reports import Report, RunResult, summarise
+from fltest.reporting.overview import Overview
+from fltest.reporting.terminal import print_overview
+from fltest.testing.differential import cross_framework
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "config" / "examples"
@@ -159,3 +164,15 @@ def assert_passes(record):
 
 def sums(record):
     return [metrics["gm_weight_sum"] for metrics in record.history.values()]
+
+
+def overview_of(runs, *more):
+    outcomes = [*cross_framework(runs), *audited(runs), *more]
+    facts = {"title": "t", "timestamp": "2026-01-01", "kind": "differential", "experiment": "0"}
+    return Overview([Report(**facts, summary=summarise(outcomes), outcomes=outcomes, runs=runs)])
+
+
+def terminal(overview):
+    console = Console(file=io.StringIO(), width=200)
+    print_overview(console, overview)
+    return console.file.getvalue()

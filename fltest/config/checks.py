@@ -1,8 +1,8 @@
 """The `testing:` and `fuzz:` blocks of a config."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
 from fltest._base.model import CODE_REFERENCE, Count, Model, Natural, NonNegative, OneOf
 from fltest.config.backends import aliases, backends
@@ -23,6 +23,8 @@ _DIRECTIONS = {
     **dict.fromkeys(["increase", "increasing", "rise", "up"], "non_decreasing"),
     **dict.fromkeys(["decrease", "decreasing", "fall", "down"], "non_increasing"),
 }
+
+FEWEST_SEEDS = 3  # for `tolerance: auto`
 
 Metric = Annotated[str, OneOf("metric", METRICS, or_path=CODE_REFERENCE)]
 Framework = Annotated[str, OneOf("framework", backends(), aliases(), or_path=CODE_REFERENCE)]
@@ -45,16 +47,28 @@ class Determinism(Block):
     tolerance: NonNegative = 1e-4
 
 
+def _or_auto(value: Any, validate_number: Any) -> Any:
+    return "auto" if str(value).strip().lower() == "auto" else validate_number(value)
+
+
 class Differential(Block):
     """Compare the runs that should agree."""
 
     enabled: bool = True
     mode: Annotated[str, OneOf("mode", ["cross_framework", "determinism"])] = "cross_framework"
     metric: Metric = "accuracy"
-    tolerance: NonNegative | None = None
+    tolerance: Annotated[
+        NonNegative | None, WrapValidator(_or_auto, json_schema_input_type=NonNegative | Literal["auto"] | None)
+    ] = None
+
+    @model_validator(mode="after")
+    def _auto_compares_frameworks(self) -> Self:
+        if self.limit == "auto" and self.mode == "determinism":
+            raise ValueError("a repeat has the same seed, so its tolerance cannot be auto")
+        return self
 
     @property
-    def limit(self) -> float:
+    def limit(self) -> float | Literal["auto"]:
         """The tolerance, or the mode's default."""
         if self.tolerance is not None:
             return self.tolerance

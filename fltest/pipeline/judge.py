@@ -82,16 +82,21 @@ class Judge:
             by_id = {run.run_id: run for run in runs}
             outcomes = [check_sweep(sweep, [by_id[spec.run_id] for spec in sweep.specs]) for sweep in plan.sweeps]
         elif plan.needs_repeats(kind):
+            assert not isinstance(tolerance, str)
             rule = {"mode": "determinism", "metric": metric, "tolerance": tolerance}
             outcomes = determinism(runs, [self.result(cell.repeated()) for cell in plan.grid], metric, tolerance)
         elif kind == "differential":
-            rule = {"mode": "cross_framework", "metric": metric, "tolerance": tolerance}
+            rule = {
+                "mode": "cross_framework",
+                "metric": metric,
+                "tolerance": None if tolerance == "auto" else tolerance,
+            }
             outcomes = cross_framework(runs, metric, tolerance)
         if kind == "hunt":
             stem = Path(plan.stem)
             outcomes = hunt_outcomes(runs, str(stem.parent / FOLDER / stem.name[:100]))
         else:
-            outcomes = accept_known([*outcomes, *self._audits(runs)], runs, testing.expected, metric, tolerance)
+            outcomes = accept_known([*outcomes, *self._audits(runs)], runs, testing.expected)
             outcomes += check_outcomes(runs, Labeller(run.params for run in runs))
         return Report.model_validate(
             {

@@ -11,6 +11,7 @@ from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
 from fltest._base.sources import file_digest
 from fltest.cell.environment import source_digest
+from fltest.config.checks import FEWEST_SEEDS
 from fltest.config.data import data_notices
 from fltest.config.expansion import specs_in
 from fltest.config.job import Job
@@ -209,13 +210,16 @@ class Plan:
         return list(dict.fromkeys(filter(None, map(self._fingerprints.missing_package, specs.values()))))
 
     def missing_metrics(self) -> list[str]:
-        """A line for each comparison whose metric some run would not produce."""
+        """A line for each comparison whose metric some run would not produce, or whose tolerance nothing gives."""
         problems = []
         for kind in {"differential", "determinism"}.intersection(self.kinds):
             check = getattr(self.config.testing, kind)
             reasons = (missing_metric(cell.spec, check.metric) for cell in self.grid)
             if "metric" in check.model_fields_set and (reason := next(filter(None, reasons), None)):
                 problems.append(f"testing.{kind}.metric: {reason}")
+        is_auto = "differential" in self.kinds and self.config.testing.differential.limit == "auto"
+        if is_auto and len({cell.spec.seed for cell in self.grid}) < FEWEST_SEEDS:
+            problems.append(f"testing.differential.tolerance: auto needs {FEWEST_SEEDS} seeds or more, as in [1, 2, 3]")
         return sorted(problems)
 
     @cached_property

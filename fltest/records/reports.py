@@ -8,7 +8,7 @@ from typing import Any, Literal
 from fltest.records.cells import CellRecord
 from fltest.records.stored import FORMAT_VERSION, Record, read_stored
 
-PAGES = (".html", ".csv", ".junit.xml")  # the suffixes of what is rendered from them
+PAGES = (".html", ".csv", ".junit.xml", ".summary.csv")  # the suffixes of what is rendered from them
 Status = Literal["PASS", "FAIL", "SKIP", "XFAIL", "XPASS", "INCONCLUSIVE"]
 TRACE_ENGINE = "trace"  # of a run that was recorded elsewhere, and only audited here
 

@@ -1,4 +1,4 @@
-"""JUnit XML and a tidy CSV."""
+"""JUnit XML, and CSV files of the rounds and of the settings."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from junitparser import Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from fltest.config.labels import show
 from fltest.reporting.overview import Overview, printable
+from fltest.testing.seeds import finished, setting_of, spreads
 
 
 def junit_xml(name: str, overview: Overview) -> bytes:
@@ -52,5 +53,24 @@ def tidy_csv(overview: Overview) -> bytes:
             {**facts, "round": round, **metrics, "audit_error_over_bound": ratios.get(round)}
             for round, metrics in run.history.items()
         ] or [facts]
+    return _csv(rows)
+
+
+def summary_csv(overview: Overview) -> bytes:
+    """A row for each setting, with the mean and the deviation of each final metric across its seeds."""
+    rows = []
+    for runs in overview.settings.values():
+        facts = {"run_name": runs[0].run_name, "framework": runs[0].framework, **setting_of(runs[0])}
+        row = {key: _as_text(value) for key, value in facts.items()} | {
+            "seeds": len(runs),
+            "finished": len(finished(runs)),
+        }
+        for name, (mean, deviation) in spreads(runs).items():
+            row |= {_as_text(f"{name}_mean"): mean, _as_text(f"{name}_sd"): deviation}
+        rows.append(row)
+    return _csv(rows)
+
+
+def _csv(rows: list[dict[str, Any]]) -> bytes:
     # The BOM makes Excel read UTF-8; `object` keeps whole numbers whole in columns with gaps.
     return pandas.DataFrame(rows, dtype=object).to_csv(index=False).encode("utf-8-sig")

@@ -9,13 +9,17 @@ from functools import cached_property
 from pathlib import Path
 
 from fltest.config.labels import show
+from fltest.defenses.masking import ROUNDING, UNMASKED_SUM
 from fltest.records.cells import ARRAYS_FOLDER, LOG_FILE
 from fltest.records.reports import TRACE_ENGINE, Outcome, Report, RunResult, summarise
 from fltest.testing.causes import group_causes
+from fltest.testing.seeds import by_setting
 from fltest.testing.verdict import check_name, verdict
 from fltest.trace.format import round_folder
 
 MARKS = {"PASS": "✓", "FAIL": "✗", "SKIP": "–", "XFAIL": "≈", "XPASS": "!", "INCONCLUSIVE": "?"}
+_LEADING = ["accuracy", "r2", "attack_success_rate", "loss"]
+_INTERNAL = ("weights_digest", "gm_weight_sum", UNMASKED_SUM, ROUNDING)
 _SEVERITY = ["SKIP", "PASS", "XPASS", "XFAIL", "INCONCLUSIVE", "FAIL"]
 
 
@@ -78,6 +82,17 @@ class Overview:
         for outcome in self.by_check.get("app", []):
             grouped[outcome.evidence["run_ids"][0]].append(outcome)
         return grouped
+
+    @cached_property
+    def settings(self) -> dict[str, list[RunResult]]:
+        """The seeds of each setting."""
+        return by_setting(self.runs.values())
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """The final metrics worth a column, the task's own first."""
+        found = dict.fromkeys(name for run in self.runs.values() for name in run.final if name not in _INTERNAL)
+        return sorted(found, key=lambda name: _LEADING.index(name) if name in _LEADING else len(_LEADING))
 
     def status_of(self, run_id: str) -> str:
         """The worst of a run's audit and its app's checks."""

@@ -1,5 +1,6 @@
 """The final table. Users' text is always printed as `Text`, which rich does not read as markup."""
 
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,17 +11,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fltest._base.usercode import is_reference
 from fltest.config.knobs import DEFAULTS, written
 from fltest.config.labels import Params, show, varying_knobs
 from fltest.records.reports import Outcome, Pitfall, RunResult, summarise
 from fltest.reporting.overview import MARKS, Overview, printable, worst
 from fltest.testing.hunts import hunt_of
 from fltest.testing.known import known_findings
+from fltest.testing.seeds import finished, setting_of, spreads
 from fltest.testing.verdict import check_name, idle_checks
 
 MAX_ROWS = 20
 MAX_LISTED = 8
+MAX_METRICS = 6
 STYLES = {
     "PASS": "green",
     "FAIL": "bold red",
@@ -49,7 +51,7 @@ def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequenc
     """Print a table whose cells are plain text."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
-        table.add_column(header, overflow="fold")
+        table.add_column(Text(printable(header)), overflow="fold")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(str(cell))) for cell in row))
     console.print(table)
@@ -121,7 +123,7 @@ def counts(summary: dict[str, int]) -> str:
 
 
 def _number(value: object) -> str:
-    if not isinstance(value, float):
+    if not isinstance(value, float) or math.isnan(value):
         return "NaN"
     return f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3g}"
 
@@ -131,9 +133,7 @@ def _print_runs(console: Console, overview: Overview) -> None:
         return overview.status_of(run.run_id)
 
     runs = sorted(overview.runs.values(), key=lambda run: (status(run) == "FAIL", status(run) == "INCONCLUSIVE"))
-    extra = ("attack_success_rate", "per_client_acc_min", "reconstruction_psnr", "membership_inference_auc")
-    metrics = [name for name in ("accuracy", "r2", "mae", "loss", *extra) if any(name in run.final for run in runs)]
-    metrics += dict.fromkeys(name for run in runs for name in run.final if is_reference(name))
+    metrics = overview.metrics[:MAX_METRICS]
     rows = [
         [
             run.run_name + (" (supplied)" if run.aggregation == "supplied" else ""),
@@ -146,6 +146,22 @@ def _print_runs(console: Console, overview: Overview) -> None:
     print_grid(console, [run.params for run in runs], ["run", *metrics, "seconds", "audit"], rows)
     if len(runs) > MAX_ROWS:
         say(console, f"and {len(runs) - MAX_ROWS:,} more cells, in the HTML report and the CSV", "dim")
+    if seeded := [some for some in overview.settings.values() if len(some) > 1]:
+        _print_seeds(console, seeded, metrics)
+
+
+def _print_seeds(console: Console, settings: list[list[RunResult]], metrics: list[str]) -> None:
+    def row(runs: list[RunResult]) -> list[str]:
+        found, count = spreads(runs), len(finished(runs))
+        figures = (" ± ".join(map(_number, found[name])) if name in found else "" for name in metrics)
+        knobs = (show(runs[0].params.get(name, "")) for name in varying)
+        return [runs[0].run_name, *knobs, f"{count}" + f" of {len(runs)}" * (count < len(runs)), *figures]
+
+    varying = varying_knobs([setting_of(runs[0]) for runs in settings])
+    say(console, "\nacross seeds, mean ± standard deviation", "dim")
+    print_table(console, ["run", *varying, "seeds", *metrics], map(row, settings[:MAX_ROWS]))
+    if len(settings) > MAX_ROWS:
+        say(console, f"and {len(settings) - MAX_ROWS:,} more settings, in the HTML report and the summary CSV", "dim")
 
 
 def _print_hunts(console: Console, overview: Overview) -> None:

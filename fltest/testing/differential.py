@@ -2,25 +2,52 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from functools import cache, partial
+from typing import Any, Literal
 
+from fltest.config.checks import FEWEST_SEEDS
 from fltest.config.labels import Labeller
 from fltest.records.reports import Outcome, RunResult, Status
+from fltest.testing.seeds import DEVIATIONS, deviations, setting_key
 from fltest.testing.values import chance_warnings, exceeds, unusable, value_of
 
 __all__ = ["cross_framework", "determinism"]
 
 
-def cross_framework(runs: Sequence[RunResult], metric: str = "accuracy", tolerance: float = 0.05) -> list[Outcome]:
-    """One outcome for each logical group: PASS when max − min of the final metric is within the tolerance."""
+def cross_framework(
+    runs: Sequence[RunResult], metric: str = "accuracy", tolerance: float | Literal["auto"] = 0.05
+) -> list[Outcome]:
+    """One outcome for each logical group: PASS when max − min of the final metric is within the tolerance.
+
+    "auto" takes each group's tolerance from the runs that differ from it in their seed alone.
+    """
     groups = defaultdict(list)
     for run in runs:
         groups[run.logical_key].append(run)
-    label = Labeller(run.params for run in runs)
-    return [
-        _compare(f"{label(group[0].params)} :: {[run.run_name for run in group]}", group, metric, tolerance)
-        for group in groups.values()
-    ]
+    label, deviations_of = Labeller(run.params for run in runs), cache(partial(deviations, runs))
+    outcomes = []
+    for group in groups.values():
+        name = f"{label(group[0].params)} :: {[run.run_name for run in group]}"
+        if isinstance(tolerance, str):
+            outcomes.append(_compare_by_seeds(name, group, metric, deviations_of(_metric_for(group, metric))))
+        else:
+            outcomes.append(_compare(name, group, metric, tolerance))
+    return outcomes
+
+
+def _compare_by_seeds(name: str, group: list[RunResult], metric: str, deviations: dict[str, float]) -> Outcome:
+    """The steadiest run decides, so that an erratic framework cannot widen its own tolerance."""
+    known = [deviations.get(setting_key(run)) for run in group if not run.stopped]
+    least = min((one for one in known if one is not None), default=None)
+    outcome = _compare(name, group, metric, DEVIATIONS * (least or 0))
+    if least is not None and "max_delta" in outcome.evidence:
+        outcome.evidence["deviation"] = least
+        outcome.detail += f"\nthe tolerance is {DEVIATIONS} times the deviation across seeds, {least:.2g}"
+    elif outcome.evidence.get("cause") == "disagreement":
+        del outcome.evidence["cause"]
+        outcome.status = "INCONCLUSIVE"
+        outcome.detail += f"\nno tolerance follows, as fewer than {FEWEST_SEEDS} seeds of this setting have a result"
+    return outcome
 
 
 def determinism(
@@ -40,7 +67,7 @@ def determinism(
 
 
 def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -> Outcome:
-    metric = _main_metric(group) if metric == "accuracy" and {"app", "task"} & group[0].params.keys() else metric
+    metric = _metric_for(group, metric)
     evidence: dict[str, Any] = {
         "mode": "cross_framework",
         "run_ids": [run.run_id for run in group],
@@ -73,8 +100,10 @@ def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -
     )
 
 
-def _main_metric(group: list[RunResult]) -> str:
+def _metric_for(group: list[RunResult], metric: str) -> str:
     """An app or another task may report no accuracy, and every run has weights."""
+    if metric != "accuracy" or not {"app", "task"} & group[0].params.keys():
+        return metric
     names = ("accuracy", "r2", "loss")
     return next((name for name in names if any(name in run.final for run in group)), "gm_weight_sum")
 

@@ -39,9 +39,7 @@ def _excuse(outcome: Outcome, run: RunResult, entries: Sequence[Expected]) -> li
     return [] if left else list(dict.fromkeys(entry.reason for entry in used))
 
 
-def accept_known(
-    outcomes: list[Outcome], runs: Sequence[RunResult], entries: Sequence[Expected], metric: str, tolerance: float
-) -> list[Outcome]:
+def accept_known(outcomes: list[Outcome], runs: Sequence[RunResult], entries: Sequence[Expected]) -> list[Outcome]:
     """Turn accepted failures into XFAIL, and add an XPASS for each entry that has stopped."""
     by_id = {run.run_id: run for run in runs}
     audits = {outcome.evidence["run_ids"][0]: outcome for outcome in outcomes if outcome.test_type == "audit"}
@@ -56,7 +54,8 @@ def accept_known(
             # Parity is excused only if the other runs agree among themselves.
             if outcome.evidence.get("mode") != "cross_framework" or outcome.evidence["cause"] == "metric_missing":
                 continue
-            rest = cross_framework([by_id[run_id] for run_id in involved if run_id not in reasons], metric, tolerance)
+            others = [by_id[run_id] for run_id in involved if run_id not in reasons]
+            rest = cross_framework(others, outcome.evidence["metric"], outcome.evidence["tolerance"])
             if any(other.status == "FAIL" for other in rest):
                 continue
         outcome.status = "XFAIL"

@@ -82,7 +82,7 @@ def test_determinism_judges_the_weights():
 
 def judged(runs, **entry):
     accepted = Expected(**{"framework": "flower", "strategy": "fedavg", "reason": "known", **entry})
-    return statuses(accept_known(cross_framework(runs) + audited(runs), runs, [accepted], "accuracy", 0.05))
+    return statuses(accept_known(cross_framework(runs) + audited(runs), runs, [accepted]))
 
 
 def test_a_known_divergence_is_excused_and_nothing_else_is():
@@ -108,7 +108,7 @@ def test_an_entry_excuses_only_its_cause_in_the_frameworks_class_where_it_gives_
     entries = [
         Expected(framework="flwr", strategy="fedavg", reason="known", cause=cause) for cause in (None, "unweighted")
     ]
-    outcomes = [accept_known(audited([run()]), [run()], [entry], "accuracy", 0.05)[0] for entry in entries]
+    outcomes = [accept_known(audited([run()]), [run()], [entry])[0] for entry in entries]
     assert [len(outcome.warnings) for outcome in outcomes] == [1, 0]
 
 

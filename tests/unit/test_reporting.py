@@ -4,17 +4,12 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from helpers import audited, made_up_run
+from helpers import made_up_run, overview_of, terminal
 from playwright.sync_api import expect, sync_playwright
-from rich.console import Console
 
 from fltest.records.findings import Finding
-from fltest.records.reports import Report, summarise
 from fltest.reporting.exports import junit_xml, tidy_csv
-from fltest.reporting.overview import Overview
 from fltest.reporting.page import html_page
-from fltest.reporting.terminal import print_overview
-from fltest.testing.differential import cross_framework
 
 MARKUP = "<script>window.injected=1</script><b>[red]x"
 FORMULA = "=1+1"
@@ -26,12 +21,6 @@ UNWEIGHTED = Finding(
     expected_weights=[0.4, 0.6],
     found_weights=[0.5, 0.5],
 )
-
-
-def overview_of(runs):
-    outcomes = cross_framework(runs) + audited(runs)
-    facts = {"title": "t", "timestamp": "2026-01-01", "kind": "differential", "experiment": "0"}
-    return Overview([Report(**facts, summary=summarise(outcomes), outcomes=outcomes, runs=runs)])
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +43,6 @@ def large():
             for name in ("reference", "flwr")
         ]
     )
-
-
-def terminal(overview):
-    console = Console(file=io.StringIO(), width=200)
-    print_overview(console, overview)
-    return console.file.getvalue()
 
 
 def test_the_terminal_states_shared_settings_once_and_ends_with_the_diagnosis(small):

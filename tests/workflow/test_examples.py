@@ -1,6 +1,7 @@
 """The examples, as the manual tells users to run them."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -90,9 +91,11 @@ def test_pitfalls_and_list(capsys):
 def test_a_dict_runs_from_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(EXAMPLES / "data", tmp_path / "my data"))
     keys = yaml.safe_load((EXAMPLES / "data" / "regression.yaml").read_text())
-    result = fltest.run(keys | {"seed": range(1, 3), "runs": ["reference", "flwr"]})
+    auto = {"differential": {"tolerance": "auto"}}
+    result = fltest.run(keys | {"seed": range(3), "runs": ["reference", "flwr"], "testing": auto})
     assert result.passed, result.failures
-    assert [one.evidence["metric"] for one in result.outcomes if one.test_type == "differential"] == ["r2", "r2"]
+    assert [one.evidence["metric"] for one in result.outcomes if one.test_type == "differential"] == ["r2"] * 3
+    assert "r2_sd" in Path("reports/regression.summary.csv").read_text()
 
 
 @pytest.mark.slow

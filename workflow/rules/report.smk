@@ -22,6 +22,7 @@ rule pages:
         html=report(touch(f"{REPORT}.html"), category="Report"),
         csv=report(touch(f"{REPORT}.csv"), category="Exports"),
         junit=report(touch(f"{REPORT}.junit.xml"), category="Exports"),
+        summary=report(touch(f"{REPORT}.summary.csv"), category="Exports"),
     log:
         "results/logs/pages.log",
     localrule: True
