@@ -264,6 +264,15 @@ class Knobs(Model):
             is_switch=True,
         ),
     ] = "fltest"
+    cuda_graphs: Annotated[
+        bool,
+        Knob(
+            "under `device: cuda`, capture the step, and train a round's clients side by side",
+            scope="cell",
+            matters=lambda s: s.cuda_graphs and s.device == "cuda" and _on_data(s),
+            is_switch=True,
+        ),
+    ] = False
     cuda_probe: Annotated[
         bool,
         Knob(

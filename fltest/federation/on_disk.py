@@ -25,6 +25,7 @@ from fltest.federation.imports import ImportWatcher
 from fltest.federation.server import RoundCloser
 from fltest.federation.status import CellStatus
 from fltest.records.cells import KEPT_FOLDER, SPEC_FILE, TRACE_FOLDER, Metrics
+from fltest.tasks.devices import arithmetic_warnings
 from fltest.tasks.own import OwnTask
 from fltest.tasks.supervised import SupervisedTask
 from fltest.trace.format import EXTRAS_FILE, RECEIVED_FILE, SENT_FILE, EvaluationEntry, ReplyEntry, RoundEntry
@@ -142,6 +143,9 @@ class CellContext(Context):
         files = {RECEIVED_FILE: received, SENT_FILE: reply.arrays, EXTRAS_FILE: reply.extras}
         arrays = {name: one for name, one in files.items() if self._job.records_arrays and (one or name != EXTRAS_FILE)}
         write_reply(self.scratch / TRACE_FOLDER, self.open_round(), entry, arrays)
+        if self.spec.device == "cuda":  # here, as a client may have a process of its own
+            for warning in (*self.task.warnings, *arithmetic_warnings()):
+                self.add_warning(warning)
 
     def add_seen(self, client: int, seen: Weights) -> None:
         if self._job.records_arrays:

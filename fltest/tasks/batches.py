@@ -13,12 +13,15 @@ class ShuffledBatches:
         self._x, self._y, self._rng = x, y, rng
         whole, rest = divmod(len(y), size)
         # BatchNorm cannot train on one example, so a last one joins the batch before it.
-        self._sizes = [size] * (whole - 1) + [size + 1] if whole and rest == 1 else [size] * whole + [rest] * (rest > 0)
+        self.sizes = [size] * (whole - 1) + [size + 1] if whole and rest == 1 else [size] * whole + [rest] * (rest > 0)
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self.sizes)
+
+    def next_order(self) -> np.ndarray:
+        """The examples' places in the next epoch."""
+        return self._rng.permutation(len(self._y))
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        order = torch.from_numpy(self._rng.permutation(len(self._y))).to(self._y.device)
-        for batch in order.split(self._sizes):
+        for batch in torch.from_numpy(self.next_order()).to(self._y.device).split(self.sizes):
             yield self._x.index_select(0, batch), self._y.index_select(0, batch)

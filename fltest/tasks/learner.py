@@ -1,6 +1,6 @@
 """FLTest's own local training and scoring."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,8 @@ from fltest.tasks.batches import ShuffledBatches
 from fltest.tasks.losses import Loss, widened
 from fltest.tasks.models import build_model, input_type
 from fltest.tasks.network import Network
+
+Optimizer = Callable[[list[torch.Tensor]], None]  # takes a step, given the gradients
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +49,7 @@ class Learner(Network):
         self._spec, self.new_model = spec, partial(build_model, spec, example.x.shape[1:], folder)
         super().__init__(spec, self.new_model, is_rebuilt=is_reference(spec.model_name))
         self.loss = Loss(spec)
-        self._input_type = self._type_of_inputs(torch.from_numpy(example.x[:2]).to(self.device))
+        self.input_type = self._type_of_inputs(torch.from_numpy(example.x[:2]).to(self.device))
 
     def _type_of_inputs(self, x: torch.Tensor) -> torch.dtype:
         """Whole numbers stay so for a model that can take them, as token ids must."""
@@ -60,7 +62,7 @@ class Learner(Network):
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         """The model's output, in float32 or finer."""
-        return widened(self.model(x.to(self._input_type)))
+        return widened(self.model(x.to(self.input_type)))
 
     def tensors(self, examples: Examples) -> tuple[torch.Tensor, torch.Tensor]:
         """Inputs and labels on the model's device."""
@@ -75,7 +77,7 @@ class Learner(Network):
     ) -> int:
         """Train from the loaded weights, and return the number of steps. `correction` is added to each gradient."""
         batches = self.batches(examples, settings.batch_size, rng)
-        step = self._optimizer(settings.lr)
+        optimizer = self.optimizer(settings.lr)
         anchors = [parameter.detach().clone() for parameter in self.parameters] if settings.proximal_mu else []
         corrections = {
             place: torch.as_tensor(correction[name]).to(self.parameters[place])
@@ -83,36 +85,48 @@ class Learner(Network):
             if correction and name in correction
         }
         self.model.train()
-        steps = 0
         for _ in range(settings.epochs):
             for x, y in batches:
-                loss = self.loss(self.model(x), y)
-                gradients = list(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
-                with torch.no_grad():
-                    for place, anchor in enumerate(anchors):
-                        pull = self.parameters[place] - anchor
-                        gradients[place] = gradients[place].add(pull, alpha=settings.proximal_mu)
-                    for place, shift in corrections.items():
-                        gradients[place] = gradients[place] + shift
-                    step(gradients)
-                steps += 1
-        return steps
+                self.step(x, y, optimizer, settings.proximal_mu, anchors, corrections)
+        return settings.epochs * len(batches)
+
+    def step(
+        self,
+        x: torch.Tensor,
+        y: torch.Tensor,
+        optimizer: Optimizer,
+        mu: float,
+        anchors: list[torch.Tensor],
+        corrections: dict[int, torch.Tensor],
+    ) -> None:
+        """Train on one batch. The parameters are pulled towards `anchors` by `mu`."""
+        gradients = list(torch.autograd.grad(self.loss(self.model(x), y), self.parameters, materialize_grads=True))
+        with torch.no_grad():
+            for place, anchor in enumerate(anchors):
+                gradients[place] = gradients[place].add(self.parameters[place] - anchor, alpha=mu)
+            for place, shift in corrections.items():
+                gradients[place] = gradients[place] + shift
+            optimizer(gradients)
 
     def batches(self, examples: Examples, size: int, rng: np.random.Generator) -> ShuffledBatches:
         """Those of one turn. This also seeds its dropout."""
-        x, y = self.tensors(examples)
-        self.seed_dropout(int(rng.integers(2**62)))
-        return ShuffledBatches(x.to(self._input_type), y, size, rng)
+        return self.batches_of(*self.tensors(examples), size, rng)
 
-    def _optimizer(self, lr: float) -> Callable[[list[torch.Tensor]], None]:
+    def batches_of(self, x: torch.Tensor, y: torch.Tensor, size: int, rng: np.random.Generator) -> ShuffledBatches:
+        """The same, of examples that are on the device."""
+        self.seed_dropout(int(rng.integers(2**62)))
+        return ShuffledBatches(x.to(self.input_type), y, size, rng)
+
+    def optimizer(self, lr: float, velocities: Sequence[torch.Tensor] = ()) -> Optimizer:
+        """A new one. SGD's momentum may be given its tensors."""
         spec = self._spec
         parameters: list[torch.Tensor] = list(self.parameters)
         if spec.optimizer == "SGD":
-            velocities: list[torch.Tensor | None] = [None] * len(parameters)
+            momenta: list[torch.Tensor | None] = [*velocities] or [None] * len(parameters)
             return lambda gradients: sgd(
                 parameters,
                 gradients,
-                velocities,
+                momenta,
                 foreach=False,
                 lr=lr,
                 momentum=spec.client_momentum,

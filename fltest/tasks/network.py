@@ -9,6 +9,7 @@ from fltest._base.arrays import Weights, conform, layout_problem, to_numpy
 from fltest._base.errors import FLTestError
 from fltest._base.rounds import Layout
 from fltest.config.spec import RunSpec
+from fltest.tasks.devices import usable_device
 
 
 class Network:
@@ -19,8 +20,8 @@ class Network:
 
     def __init__(self, spec: RunSpec, build: Callable[[], torch.nn.Module], *, is_rebuilt: bool) -> None:
         torch.set_num_threads(1)  # sums split over threads depend on their number
-        self.device = _usable_device(spec.device)
-        self._make, self._is_rebuilt = build, is_rebuilt
+        self.device = usable_device(spec.device)
+        self._make, self.is_rebuilt = build, is_rebuilt
         self._build()
         named = dict(self.model.named_parameters(remove_duplicate=False))
         trainable = [name for name, parameter in named.items() if parameter.requires_grad]
@@ -52,7 +53,7 @@ class Network:
         """Set the model's state, and forget all else that an earlier client left in it."""
         if problem := layout_problem(weights, self.initial):
             raise FLTestError(f"the global model does not fit: {problem[1]}")
-        if self._is_rebuilt:
+        if self.is_rebuilt:
             self._build()
         arrays = conform(weights, self.initial)
         state = {name: torch.from_numpy(np.require(array, requirements="W")) for name, array in arrays.items()}
@@ -64,12 +65,3 @@ class Network:
             torch.default_generator.manual_seed(seed)  # torch.manual_seed also queues work for CUDA
         else:
             torch.manual_seed(seed)
-
-
-def _usable_device(name: str) -> torch.device:
-    # torch.mps.is_available came after the oldest torch that is allowed.
-    if name != "cpu" and not (torch.backends.mps if name == "mps" else torch.cuda).is_available():
-        raise FLTestError(f"device: {name} is not available to PyTorch on this machine; use `device: cpu`")
-    if name == "cuda":
-        torch.backends.cudnn.deterministic = True
-    return torch.device(name)

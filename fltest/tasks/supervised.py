@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from fltest._base.arrays import Examples, Weights, conform, digest, update_of
 from fltest._base.hooks import Spread
 from fltest._base.seeds import derive_rng
 from fltest.attacks import GradientInversion
+from fltest.config.knobs import KNOBS
 from fltest.config.spec import RunSpec
 from fltest.records.cells import RECONSTRUCTION_FILE, Metrics
 from fltest.strategies._definition import Work
@@ -20,6 +22,7 @@ from fltest.tasks.evaluation import evaluate, means_of
 from fltest.tasks.hooks import apply_to_examples, as_sent, hooks_for
 from fltest.tasks.inversion import invert
 from fltest.tasks.learner import Learner, TrainingSettings
+from fltest.tasks.side_by_side import SideBySide
 from fltest.tasks.task import Assignment, Trained
 
 
@@ -29,7 +32,10 @@ class SupervisedTask:
     def __init__(self, spec: RunSpec, data_folder: Path, output: Path) -> None:
         self._spec, self._output = spec, output
         self._data = Data(data_folder, spec)
-        self._learner = learner = Learner(spec, self._data.shard(0), data_folder)
+        new_learner = partial(Learner, spec, self._data.shard(0), data_folder)
+        self._learner = learner = new_learner()
+        is_captured = KNOBS["cuda_graphs"].matters(spec)
+        self._side_by_side = SideBySide(spec, self._data, learner, new_learner) if is_captured else None
         self.initial, self.layout, self.warnings = learner.initial, learner.layout, learner.warnings
         self.tied_to: Mapping[str, str] = learner.tied_to
         self._last_spread: tuple[object, Spread] | None = None
@@ -38,12 +44,15 @@ class SupervisedTask:
         """One client's part in one round."""
         spec, learner, client, round = self._spec, self._learner, assignment.client, assignment.round
         settings, start = TrainingSettings(**assignment.told), conform(assignment.model, self.initial)
+        ready = self._side_by_side.trained(assignment, start) if self._side_by_side else None
         learner.load(start)
         hooks = hooks_for(spec, client, round)
         examples = apply_to_examples(hooks, self._data.shard(client))
         loss = float(learner.score(examples).losses.mean()) if assignment.needs_loss else math.nan
         rng = derive_rng(spec.seed, "training", client, round)
-        if assignment.trainer:
+        if ready:
+            steps, trained = ready
+        elif assignment.trainer:
             batches = learner.batches(examples, settings.batch_size, rng)
             steps, trained = settings.epochs * len(batches), assignment.trainer(batches, learner.loss)
         else:

@@ -15,7 +15,7 @@ DEVIATIONS = 3  # in a tolerance that is taken from the seeds
 
 
 class Spread(NamedTuple):
-    """A mean, and the sample standard deviation about it. Both are NaN if any value is, and the second for one value."""
+    """A mean, and the sample standard deviation about it. Both are NaN if any value is."""
 
     mean: float
     deviation: float
