@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fltest.strategies._steps import ARRAYS, SHARES, Step
 
 # Where several changes give the same arrays, the first of these kinds names the cause.
-_KINDS = ("dropped", "forgotten", "sign", "operand", "swapped", "term", "rate", "late")
+_KINDS = ("dropped", "forgotten", "sign", "term", "operand", "swapped", "rate", "late")
 _FLIPPED = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.USub: ast.UAdd}
 
 
@@ -84,6 +84,8 @@ def _changes_in(tree: ast.Expression, kinds: list[dict[str, str]]) -> Iterator[t
         elif isinstance(flipped, ast.Compare):
             flipped.ops = [ast.Gt()]
             yield "sign", "has a comparison reversed", _with(tree, {node: flipped})
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            yield "sign", "has a sign flipped", _with(tree, {node: ast.BinOp(node.right, ast.Sub(), node.left)})
         parts = [node.left, node.right] if isinstance(node, ast.BinOp) else getattr(node, "args", [])
         for part in parts:
             yield "term", "lacks a part", _with(tree, {node: part})

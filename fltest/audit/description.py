@@ -30,8 +30,8 @@ def describe_difference(case: Mismatch) -> str:
         )
     else:
         parts.append(f"they moved by {length:.3g}, where the definition leaves them")
-    if still := np.sum((taken == 0) & (np.abs(wanted) > case.flat(case.expected.bound, names))):
-        parts.append(f"{still / len(taken):.0%} of their elements should have moved and did not")
+    if (still := np.mean((taken == 0) & (np.abs(wanted) > case.flat(case.expected.bound, names)))) >= 0.01:
+        parts.append(f"{still:.0%} of their elements should have moved and did not")
     # What is wrong may be one client's update, taken too often or too seldom.
     leanings = {one.client: _cosine(taken - wanted, case.flat(one.arrays, names) - before) for one in round.replies}
     client = max(leanings, key=lambda client: abs(leanings[client]))

@@ -176,7 +176,7 @@ def _weights(case: Mismatch) -> Iterator[Explanation]:
 def _fitted(case: Mismatch) -> list[str]:
     """The tensors still to explain that the fitted weights give."""
     assert case.fit is not None
-    round, fit, names = case.round, case.fit, []
+    round, fit, names = case.expected.filtered or case.round, case.fit, []
     for name in case.names:
         value = round.combine(name, np.where(np.abs(fit.shares) > 1e-9, fit.shares, 0)) + fit.leftover * round.model[
             name

@@ -22,7 +22,7 @@ class Fit:
 
 def fit_shares(comparison: Comparison) -> Fit | None:
     """None unless some weighting reproduces the result to rounding."""
-    round, layout = comparison.round, comparison.round.layout
+    round, layout = comparison.expected.filtered or comparison.round, comparison.round.layout
     names = [name for name in layout.trainable if name in layout.floats] or layout.floats
     stride = sum(round.model[name].size for name in names) // MAX_ELEMENTS + 1
     models = (round.model, round.result, comparison.expected.bound, *(reply.arrays for reply in round.replies))
@@ -67,18 +67,22 @@ def _clients(round: Round, chosen: np.ndarray) -> str:
 
 
 def explain_shares(fit: Fit, expected: np.ndarray, round: Round) -> tuple[str, str] | None:
-    """A cause and a sentence; None if the fitted weights are the expected ones."""
+    """A cause and a sentence; None if the fitted weights are the expected ones, or the rule is no mean."""
     found, counts = fit.shares, round.weights
     close = _close(round)
 
     def proportional_to(weights: np.ndarray) -> bool:
         return bool(weights.sum() and np.allclose(found, weights / weights.sum(), rtol=0, atol=close))
 
+    if abs(expected.sum() - 1) > 1e-9:  # the rule is no mean, so a mean's mistakes would mislead
+        return None
     if np.allclose(found, expected, rtol=0, atol=close):
         message = f"{fit.leftover:.3g} times the previous global model was added, as when models are taken for updates"
         if abs(fit.leftover + 1) < close:
             return "updates_taken_for_model", "the mean of the clients' updates was taken for the new model"
         return None if abs(fit.leftover) < close else ("previous_model_added", message)
+    if np.allclose(found, -expected, rtol=0, atol=close):
+        return "update_sign", "the update has the wrong sign: the model moved away from the clients' mean"
     if abs(found.sum() - 1) > 1e-3:
         if abs(found.sum() + fit.leftover - 1) < 1e-3 and 0 < fit.leftover < 1:
             return "earlier_round_mixed_in", (

@@ -23,6 +23,7 @@ class Expectation:
     value: Weights
     bound: Weights
     shares: np.ndarray | None = None  # each reply's weight, where the rule is a weighted sum
+    filtered: Round | None = None  # with the replies that are summed, where a filter changes them first
     noise: float = 0.0
     doubt: str | None = None  # why matching this result would earn no PASS
     state: Any = None  # for the next round

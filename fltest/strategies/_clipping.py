@@ -131,6 +131,8 @@ class Clipping(Strategy):
             other = self._expectation(round, np.where(np.isfinite(norms), norms, 0), clip_norm, clip_norm)
             message = "a non-finite value switched clipping off for its update, whose other values came through whole"
             yield Mistake("clipping_disabled", message, other.value, other.bound)
+        if expected.noise:  # without it, the fitted weights show this
+            yield Mistake("not_clipped", "no update was clipped before the noise was added", round.mean(round.shares))
         if scalars := [name for name in round.layout.floats if not round.model[name].ndim]:
             whole = weighted_mean(round, round.shares)
             message = f"a 0-d tensor was counted in the norm, and not scaled with the rest: {scalars[0]}"

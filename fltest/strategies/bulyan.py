@@ -9,7 +9,7 @@ import numpy as np
 from fltest._base.arrays import Weights
 from fltest._base.model import Natural
 from fltest._base.rounds import Round
-from fltest.strategies._bounds import Expectation, norm_tolerance, sum_bound
+from fltest.strategies._bounds import Expectation, norm_tolerance, sum_bound, weighted_mean
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._distances import (
     COUNTERS_IN_DISTANCE,
@@ -99,6 +99,16 @@ class Bulyan(Strategy):
                 other = self._expectation(round, picked)
                 yield Mistake("counters_in_distance", COUNTERS_IN_DISTANCE, other.value, other.bound)
             yield from self._in_one_pass(round, everything)
+        size, faulty = len(round.replies), self.num_byzantine
+        stacks = {name: round.stack(name) for name in round.model}
+        closest = {name: np.argsort(np.abs(one - np.median(one, axis=0)), axis=0) for name, one in stacks.items()}
+        for kept in (size - 4 * faulty, size - 2 * faulty):
+            value = {name: np.take_along_axis(stacks[name], closest[name][:kept], 0).mean(axis=0) for name in stacks}
+            yield Mistake("selection_dropped", "Krum's selection is left out: values come from every client", value)
+        for picked in self._possible_picks(round, floats, norm_tolerance(round)):
+            other = weighted_mean(round, np.isin(np.arange(size), picked) / len(picked))
+            message = "the picked clients were averaged whole, without trimming each coordinate about its median"
+            yield Mistake("trimming_dropped", message, other.value, other.bound)
 
     def _in_one_pass(self, round: Round, names: list[str]) -> Iterator[Mistake]:
         message = "clients were picked in one pass of Krum's scores, and not one at a time with each removed"

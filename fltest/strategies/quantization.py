@@ -34,7 +34,8 @@ class Quantization(Strategy):
         return _as_received(round).mean(round.shares), None
 
     def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
-        yield weighted_mean(_as_received(round), round.shares)
+        filtered = _as_received(round)
+        yield replace(weighted_mean(filtered, round.shares), filtered=filtered)
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         yield Mistake("filter_skipped", "the replies were averaged without being quantised", round.mean(round.shares))

@@ -56,9 +56,8 @@ class SvtPrivacy(Strategy):
                 reply, arrays={name: one + np.float64(fitting.get(name, 0)) for name, one in round.model.items()}
             )
 
-        yield replace(
-            weighted_mean(replace(round, replies=list(map(released, round.replies))), round.shares), shares=None
-        )
+        filtered = replace(round, replies=list(map(released, round.replies)))
+        yield replace(weighted_mean(filtered, round.shares), filtered=filtered)
 
     def leaks(self, round: Round) -> Iterator[tuple[str, str]]:
         floats, residuals = round.layout.floats, []

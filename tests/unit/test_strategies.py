@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fltest._base.rounds import Layout, Reply, Round
+from fltest.audit.changes import Change, compiled
 from fltest.audit.comparison import Comparison
+from fltest.audit.sample import Sample
+from fltest.audit.steps import _FUNCTIONS, Operands, _fits
 from fltest.strategies import STRATEGIES
 from fltest.strategies._definition import Work
 
@@ -203,3 +206,22 @@ def test_a_tie_may_go_either_way_and_no_further():
     round = round_of(0, [0, 1, 50, 200])  # 0 and 1 are each other's one neighbour
     allowed = [one.value["w"].item() for one in STRATEGIES["krum"]().expectations(round, None)]
     assert sorted(allowed) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [*((name, {}) for name in STRATEGIES if STRATEGIES[name]().steps()), ("fedadam", {"bias_correction": True})],
+    ids=str,
+)
+def test_a_definitions_steps_are_its_formula(name, params):
+    quiet = {"count_stddev": 0} if name == "adaptive_clipping" else {}
+    strategy, rng, state, x = STRATEGIES[name](**params, **quiet), np.random.default_rng(1), None, np.zeros(6)
+    variables = {**_FUNCTIONS, **dict(strategy), "t": 0}
+    exec(compiled([step.state for step in strategy.steps()]), variables)
+    unchanged = Change("", "", compiled([step.formula for step in strategy.steps()]))
+    for number in (1, 2, 3):
+        round = replace(round_of(x, x + rng.normal(0, 0.4, (5, 6)), [1, 2, 3, 4, 5]), number=number)
+        model, state = strategy.aggregate(round, state, rng)
+        operands = Operands(replace(round, result=model), Sample(round.model, ["w"]), strategy)
+        assert _fits(unchanged, variables, operands)
+        x = model["w"]
