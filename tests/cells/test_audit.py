@@ -1,3 +1,4 @@
+import changes
 import numpy as np
 import pytest
 from audit import SHARED, correct_run
@@ -94,3 +95,11 @@ def test_the_right_noise_around_a_wrong_mean_is_not_blamed(cell):
     strategy = {"name": "fixed_clipping", "params": {"clip_norm": 0.05, "noise_multiplier": 0.03}}
     record = cell("flwr", strategy=strategy, model_name="LeNetBN", num_rounds=1)
     assert found(record) == (1, "aggregation", "counters_in_norm")
+
+
+@pytest.mark.parametrize(
+    "case", {case.strategy: case for case in changes.cases()}.values(), ids=lambda one: one.strategy
+)
+def test_a_single_change_to_each_definition_is_named(cell, tmp_path, case):
+    (spec,) = specs_of(**changes.KEYS, runs=[case.run(tmp_path / "changed.py")])
+    assert cell.of_spec(spec).audit.finding.cause in case.causes
