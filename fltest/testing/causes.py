@@ -1,10 +1,21 @@
-"""Failures grouped by what they share."""
+"""Failures grouped by how they fail, and the settings that set them apart from what passes."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from fltest.config.labels import varying_knobs
+from fltest.config.labels import Params, varying_knobs
 from fltest.records.reports import Cause, Outcome, RunResult
+from fltest.testing.verdict import check_name
+
+# What befalls a cell whatever its settings, and what helps.
+_MISHAPS = {
+    r"No space left|quota exceeded|cannot write in": "free space on that disk, or set TMPDIR",
+    r"memory runs out|MemoryError|out of memory": "free memory, or run fewer cells at once with --cores",
+    r"timed out after": "raise `timeout`, unless a client hangs",
+    r"edited while": "leave the files as they are until the grid has finished",
+    r"left no result": "read Snakemake's log in results/logs, and on a cluster the job's",
+}
 
 
 def signature(outcome: Outcome) -> str:
@@ -12,6 +23,44 @@ def signature(outcome: Outcome) -> str:
     evidence = outcome.evidence
     needs = f" with {'+'.join(evidence['needs'])}" if evidence.get("needs") else ""
     return f"{evidence.get('stage') or evidence.get('mode') or outcome.test_type}/{evidence['cause']}{needs}"
+
+
+def remedy_for_mishap(outcome: Outcome) -> str | None:
+    """None unless a cell was stopped by its machine."""
+    is_crash = outcome.evidence["cause"].startswith(("crash", "cell_failed"))
+    return next((text for sign, text in _MISHAPS.items() if is_crash and re.search(sign, outcome.detail)), None)
+
+
+def _test_of(outcome: Outcome, runs: Mapping[str, RunResult]) -> tuple[object, ...]:
+    """Shared by the outcomes of one check on the same entries of `runs`."""
+    names = tuple(dict.fromkeys(runs[run_id].run_name for run_id in outcome.evidence["run_ids"]))
+    return check_name(outcome), names, *map(outcome.evidence.get, ("check", "relation", "parameter"))
+
+
+class Leads:
+    """A setting is one if all of the failures have it, and the same check passed with another."""
+
+    def __init__(self, outcomes: Sequence[Outcome], runs: Mapping[str, RunResult]) -> None:
+        self._runs, self._passing = runs, defaultdict[tuple[object, ...], list[Params]](list)
+        for outcome in outcomes:
+            if outcome.status == "PASS":
+                self._passing[_test_of(outcome, runs)] += self._settings(outcome)
+
+    def _settings(self, outcome: Outcome) -> list[Params]:
+        return [self._runs[run_id].params for run_id in outcome.evidence["run_ids"]]
+
+    def of(self, failures: Sequence[Outcome]) -> Params:
+        """Those of failures that share a cause."""
+        if any(map(remedy_for_mishap, failures)):
+            return {}
+        first, *others = (params for failure in failures for params in self._settings(failure))
+        tests = dict.fromkeys(_test_of(failure, self._runs) for failure in failures)
+        passing = [params for test in tests for params in self._passing[test]]
+        return {
+            name: first[name]
+            for name in varying_knobs([first, *passing])
+            if name in first and all(params.get(name) == first[name] for params in others)
+        }
 
 
 def group_causes(outcomes: Sequence[Outcome], runs: Sequence[RunResult]) -> list[Cause]:
@@ -22,14 +71,8 @@ def group_causes(outcomes: Sequence[Outcome], runs: Sequence[RunResult]) -> list
         if outcome.status == "FAIL":
             names = dict.fromkeys(by_id[run_id].run_name for run_id in outcome.evidence["run_ids"])
             groups[signature(outcome), tuple(names)].append(place)
-    causes = []
-    for (cause, run_names), places in groups.items():
-        failing = [by_id[run_id].params for place in places for run_id in outcomes[place].evidence["run_ids"]]
-        varied = varying_knobs([run.params for run in runs if run.run_name in run_names])
-        common = {
-            name: failing[0][name]
-            for name in varied
-            if name in failing[0] and all(params.get(name) == failing[0][name] for params in failing)
-        }
-        causes.append(Cause(cause=cause, run_name=", ".join(run_names), outcomes=places, common=common))
-    return causes
+    leads = Leads(outcomes, by_id)
+    return [
+        Cause(cause=cause, run_name=", ".join(names), outcomes=places, common=leads.of([outcomes[p] for p in places]))
+        for (cause, names), places in groups.items()
+    ]
