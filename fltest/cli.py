@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -36,6 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     caching.add_argument("--fresh", action="store_true", help="train again, ignoring cached cells")
     caching.add_argument("--profile", help="a Snakemake profile: `slurm`, or any other by name or folder")
     reporting = argparse.ArgumentParser(add_help=False, parents=[config, caching])
+    reporting.add_argument(
+        "--only", nargs="+", default=(), metavar="RUN_ID", help="these runs alone; their reports end in _only"
+    )
     strict = argparse.ArgumentParser(add_help=False)
     strict.add_argument("--strict", action="store_true", help="exit 1 also for any inconclusive outcome")
     checking = argparse.ArgumentParser(add_help=False, parents=[reporting, strict])
@@ -43,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(name: str, handler: str, text: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text, description=text, parents=parents)
-        command.set_defaults(handler=handler)
+        command.set_defaults(handler=handler, words=None)
         return command
 
     add("diff", "check:check", "train, audit, and compare the frameworks", checking)
@@ -96,6 +100,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = _parser().parse_args(argv)
+    arguments.words = shlex.join(["fltest", *(sys.argv[1:] if argv is None else argv)])
     module, _, function = arguments.handler.partition(":")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

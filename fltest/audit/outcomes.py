@@ -1,14 +1,18 @@
 """Each cell's audit as an outcome."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from fltest._base.usercode import is_reference
+from fltest.records.cells import Metrics
 from fltest.records.findings import Audit, Finding
 from fltest.records.reports import Outcome, RunResult, Status
 
 MAX_WEIGHTS_SHOWN = 12
+DIVERGED_LOSS = 1e3  # of a classifier
 
 
 def audit_outcomes(runs: Sequence[RunResult], label: Callable[[dict[str, Any]], str]) -> list[Outcome]:
@@ -43,6 +47,11 @@ def _outcome(run: RunResult, label: str) -> Outcome:
         evidence |= audit.finding.model_dump(exclude_none=True)
         evidence["findings"] = [one.model_dump(include={"round", "stage", "cause"}) for one in audit.findings]
         lines += [*describe(audit.finding), *_later(audit.findings)]
+        is_of_server = any(one.stage in ("aggregation", "health") for one in audit.findings)
+        if (code := users_code(run)) and (is_of_server or not run.implementation):
+            evidence["code"] = code
+            whose = f"and not {run.framework}'s own class" if run.implementation else "which is your own backend"
+            lines.append(f"this comes from {code}, {whose}")
     if run.status != "success" and not any(finding.message in (run.error or "") for finding in audit.findings):
         evidence.setdefault("cause", _crash_cause(run))
         lines.append(f"the cell failed: {run.error}")
@@ -71,8 +80,30 @@ def _outcome(run: RunResult, label: str) -> Outcome:
         status=status,
         detail="\n".join(lines),
         evidence=evidence,
-        warnings=[*(stop if run.stopped else []), *audit.warnings],
+        warnings=[*(stop if run.stopped else []), *filter(None, [divergence(run)]), *audit.warnings],
     )
+
+
+def users_code(run: RunResult) -> str | None:
+    """The user's class or backend that aggregates, if one does."""
+    is_own_backend = is_reference(run.framework) and not run.framework.startswith("fltest.")
+    return run.implementation or (run.framework if is_own_backend else None)
+
+
+def divergence(run: RunResult) -> str | None:
+    """A warning if training has ended in numbers that mean nothing, however rightly they were aggregated."""
+
+    def has_diverged(metrics: Metrics) -> bool:
+        loss = metrics.get("loss", 0.0)
+        limit = DIVERGED_LOSS if "accuracy" in metrics else math.inf
+        return loss is None or (isinstance(loss, float) and not abs(loss) < limit)
+
+    is_servers_doing = run.audit and any(finding.stage == "health" for finding in run.audit.findings)
+    if is_servers_doing or not has_diverged(run.final):
+        return None
+    first = next((round for round, metrics in run.history.items() if has_diverged(metrics)), len(run.history))
+    loss = run.history.get(first, run.final)["loss"]
+    return f"training diverged: the loss is {math.nan if loss is None else loss:.3g} in round {first}"
 
 
 def _inconclusive_rounds(run: RunResult, audit: Audit) -> dict[int, str]:

@@ -52,6 +52,7 @@ def audit(arguments: Namespace) -> int:
         timestamp=now(),
         kind="audit",
         experiment=run.run_id,
+        command=arguments.words,
         summary=summarise(outcomes),
         outcomes=outcomes,
         causes=group_causes(outcomes, [run]),

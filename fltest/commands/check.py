@@ -13,8 +13,8 @@ from fltest.records.cells import TRACE_FOLDER
 
 def plan_of(arguments: Namespace, command: str) -> Plan:
     """Plan the command's config, and print its notices."""
-    keep_trace = getattr(arguments, "keep_trace", False)
-    plan = Plan(load_config(arguments.config), command, getattr(arguments, "output", "reports"), keep_trace=keep_trace)
+    options = {name: getattr(arguments, name) for name in ("output", "keep_trace", "only") if name in arguments}
+    plan = Plan(load_config(arguments.config), command, **options)
     for notice in plan.notices():
         print(notice, file=sys.stderr)
     return plan

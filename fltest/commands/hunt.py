@@ -60,7 +60,7 @@ def plan_hunt(arguments: Namespace) -> Plan:
     try:
         config = config_from_data(data, Path("hunt"))
         specs = [_spec(arguments, spec, cell[2]) for spec, cell in zip(expand_run_specs(config), cells, strict=True)]
-        plan = Plan(config, "hunt", arguments.output, specs=specs)
+        plan = Plan(config, "hunt", arguments.output, specs=specs, words=arguments.words)
         plan.check_runnable()
     except ConfigError as error:
         lines = (

@@ -50,6 +50,7 @@ class Judge:
                 logical_key=spec.logical_key,
                 engine=engine_name(spec),
                 aggregation=_aggregation_of_app(record) if spec.app else aggregation_source(spec),
+                implementation=spec.implementation,
                 num_classes=spec.num_classes,
                 folder=cell.folder,
             )
@@ -104,6 +105,8 @@ class Judge:
                 "timestamp": now(),
                 "kind": kind,
                 "experiment": plan.experiment,
+                "config": plan.config_file,
+                "command": plan.words,
                 "summary": summarise(outcomes),
                 **rule,
                 "outcomes": outcomes,

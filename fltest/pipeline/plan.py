@@ -1,7 +1,7 @@
 """Which cells a config needs, where they lie, and which reports they make."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -106,7 +106,8 @@ class Cell:
 class Plan:
     """`command` is "run", "diff", "metamorphic", or "all" for whichever checks the config names.
 
-    For "hunt", `specs` stand in place of the config's own.
+    For "hunt", `specs` stand in place of the config's own, and `words` are the command that made them.
+    With `only`, the runs of these ids alone are trained, and reported under another name.
     """
 
     def __init__(
@@ -118,21 +119,34 @@ class Plan:
         *,
         keep_trace: bool = False,
         specs: list[RunSpec] | None = None,
+        words: str | None = None,
+        only: Collection[str] = (),
     ) -> None:
         self.config = config
-        self.command = command
+        self.command, self.words = command, words
+        self.config_file = str(config._source) if config._source.is_file() and not words else None
         self._keep_trace = keep_trace
-        self.stem = str(Path(output, config.name))
+        self.stem = str(Path(output, config.name + "_only" * bool(only)))
         self._fingerprints = fingerprints or Fingerprints(config._source)
         space = Space(config)
         self.specs = specs or specs_in(space)
         self.coverage = space.coverage()
         self.sweeps = [sweep for relation in config.testing.metamorphic for sweep in sweeps_of(config, relation)]
+        if only:
+            self._narrow(set(only))
         try:
             self.grid = self._cells(self.specs)
             self.points = self._cells(spec for sweep in self.sweeps for spec in sweep.specs)
         except FLTestError as error:
             raise ConfigError(config._source, str(error)) from None
+
+    def _narrow(self, run_ids: set[str]) -> None:
+        self.specs = [spec for spec in self.specs if spec.run_id in run_ids]
+        self.sweeps = [sweep for sweep in self.sweeps if all(spec.run_id in run_ids for spec in sweep.specs)]
+        points = [spec for sweep in self.sweeps for spec in sweep.specs]
+        if unknown := run_ids - {spec.run_id for spec in (points if self.command == "metamorphic" else self.specs)}:
+            problem = f"--only: it has no run {min(unknown)} to check; ids follow the settings, which may have changed"
+            raise ConfigError(self.config._source, problem)
 
     def _cells(self, specs: Iterable[RunSpec]) -> list[Cell]:
         """Specs that share a run_id train and report once."""
@@ -199,7 +213,7 @@ class Plan:
         code = source_digest(
             "config/*.py", "pipeline/*.py", "testing/*.py", "reporting/*.py", "reporting/templates/*", "bundled/*.toml"
         )
-        return stable_hash([self.config.model_dump_json(warnings=False), cells, code])
+        return stable_hash([self.config.model_dump_json(warnings=False), self.config_file, cells, code])
 
     def missing_packages(self) -> list[str]:
         """Advice for each package that a cell lacks."""

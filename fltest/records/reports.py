@@ -20,6 +20,7 @@ class RunResult(CellRecord):
     logical_key: str
     engine: str
     aggregation: str
+    implementation: str | None = None
     num_classes: int
     folder: str
 
@@ -61,6 +62,8 @@ class Report(Record):
     format_version: int = FORMAT_VERSION
     kind: str
     experiment: str  # a digest of the config, its cells and the reporting code
+    config: str | None = None  # its file, from the working folder
+    command: str | None = None  # that made the report, if no config did
     summary: dict[str, int]
     mode: str | None = None
     metric: str | None = None

@@ -19,6 +19,7 @@ def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
         "run_ids": [run.run_id for run in runs],
         "relation": relation.relation,
         "parameter": relation.swept,
+        "direction": relation.direction,
         "values": sweep.values,
         "metric": relation.metric,
         "results": [run.final.get(relation.metric) for run in runs],
