@@ -43,12 +43,14 @@ format: install
 
 benchmark: frameworks
 	$(OFFLINE) $(BIN)/python benchmarks/audit.py
+	$(OFFLINE) $(BIN)/python benchmarks/changes.py
 	$(OFFLINE) $(BIN)/python benchmarks/speed.py
 	$(OFFLINE) $(BIN)/python benchmarks/apps.py
 	$(OFFLINE) $(BIN)/python benchmarks/hunt.py
 	$(OFFLINE) $(BIN)/python benchmarks/rounds.py
 	$(OFFLINE) $(BIN)/python benchmarks/frameworks.py
 	$(OFFLINE) $(BIN)/python benchmarks/tables.py
+	$(OFFLINE) $(BIN)/python benchmarks/page.py
 
 pins:
 	$(BIN)/python -m pip list --format freeze --exclude fltest --exclude pip > constraints.txt

@@ -1,21 +1,18 @@
 """Several JSON reports of one experiment as one view, which every format renders."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-from fltest.config.labels import show
+from fltest.config.labels import Params, show
 from fltest.defenses.masking import ROUNDING, UNMASKED_SUM
-from fltest.records.cells import ARRAYS_FOLDER, LOG_FILE
-from fltest.records.reports import TRACE_ENGINE, Outcome, Report, RunResult, summarise
+from fltest.records.reports import Outcome, Report, RunResult, summarise
+from fltest.reporting.advice import advice_on, reproducer_command
 from fltest.testing.causes import group_causes
 from fltest.testing.seeds import by_setting
 from fltest.testing.verdict import check_name, verdict
-from fltest.trace.format import round_folder
 
 MARKS = {"PASS": "✓", "FAIL": "✗", "SKIP": "–", "XFAIL": "≈", "XPASS": "!", "INCONCLUSIVE": "?"}
 _LEADING = ["accuracy", "r2", "attack_success_rate", "loss"]
@@ -40,6 +37,7 @@ class Failure:
     outcomes: list[Outcome]
     scope: str
     advice: str
+    reproducer: str | None  # a command
 
     @property
     def is_known(self) -> bool:
@@ -62,6 +60,7 @@ class Overview:
                 is_of_cell = outcome.test_type in ("audit", "app") and report.kind != "hunt"
                 name = (outcome.status, outcome.evidence.get("check")) if is_of_cell else (outcome.name, outcome.detail)
                 outcomes.setdefault((check_name(outcome), name, *outcome.evidence["run_ids"]), outcome)
+        self._reports = {id(outcome): report for report in reports for outcome in report.outcomes}
         self.outcomes = list(outcomes.values())
         self.summary = summarise(self.outcomes)
         self.verdict = verdict(self.outcomes)
@@ -113,42 +112,20 @@ class Overview:
         failures = []
         for cause in group_causes(self.outcomes, list(self.runs.values())):
             outcomes = [self.outcomes[place] for place in cause.outcomes]
-            scope = ", ".join(f"{name} {show(value)}" for name, value in cause.common.items())
-            failures.append(Failure(outcomes, f"only with {scope}" if scope else "", self._advice(outcomes[0])))
+            failures.append(self.failure_of(outcomes, cause.common))
         return sorted(failures, key=lambda failure: (failure.outcomes[0].test_type == "audit", not failure.is_known))
 
-    def _advice(self, outcome: Outcome) -> str:
-        runs = [self.runs[run_id] for run_id in outcome.evidence["run_ids"]]
-        if "reproducer" in outcome.evidence:
-            command = shlex.join(["python", outcome.evidence["reproducer"]])
-            return f"run {command}; {outcome.evidence['bug_report']} is the text of a bug report"
-        if "arrays" in outcome.evidence:
-            return f"the shrunk round's arrays are in {outcome.evidence['arrays']}"
-        if outcome.test_type == "app":
-            return f"change the app as said above, and run it again; its own output is in {runs[0].folder}/{LOG_FILE}"
-        if outcome.test_type == "audit" and "app" in runs[0].params:
-            if runs[0].status != "success":
-                return f"the app's own output is in {runs[0].folder}/{LOG_FILE}"
-            return f"the round's arrays are in {runs[0].folder}/{ARRAYS_FOLDER}; --strategy names another definition"
-        if crashed := [run for run in runs if run.status != "success"]:
-            return f"read {crashed[0].folder}/{LOG_FILE}; the cell is tried again on the next run"
-        if runs[0].engine == TRACE_ENGINE:
-            arrays = round_folder(Path(runs[0].folder), outcome.evidence["round"])
-            return f"the round's arrays are in {arrays}; if the server runs another algorithm, name it with --strategy"
-        if outcome.test_type == "audit":
-            return f"`fltest shrink` makes a minimal config; the round's arrays are in {runs[0].folder}/{ARRAYS_FOLDER}"
-        if outcome.evidence["cause"] == "cell_failed":
-            return f"read {outcome.evidence['repeat_folder']}/{LOG_FILE}"
-        if any(run.audit and run.audit.finding for run in runs):
-            return "see the audit's diagnosis of these cells"
-        if outcome.evidence["cause"] == "metric_missing":
-            return "add the attack or the `metrics` entry that produces this metric"
-        if outcome.evidence["cause"] == "not_finite":
-            return "training diverged; lower client_lr or the strength of the attack"
-        if check_name(outcome) == "determinism":
-            return "look for randomness that is not seeded, the order of a set, or `reply_order: arrival`"
-        if outcome.test_type == "metamorphic":
-            return "try other seeds to tell noise from a trend"
-        if all(run.audit for run in runs):
-            return "every audit passed, so this is rounding or noise that training amplified; compare the curves"
-        return "turn testing.audit on to find the round and the cause"
+    def failure_of(self, outcomes: list[Outcome], common: Params) -> Failure:
+        """These outcomes, which share a cause and these settings, with advice on the first."""
+        first, runs = outcomes[0], self.runs_of(outcomes[0])
+        scope = ", ".join(f"{name} {show(value)}" for name, value in common.items())
+        reproducer = reproducer_command(first, self.report_of(first), runs)
+        return Failure(outcomes, scope and f"only with {scope}", advice_on(first, runs), reproducer)
+
+    def runs_of(self, outcome: Outcome) -> list[RunResult]:
+        """Those that it judges."""
+        return [self.runs[run_id] for run_id in outcome.evidence["run_ids"]]
+
+    def report_of(self, outcome: Outcome) -> Report:
+        """The first that has it."""
+        return self._reports[id(outcome)]

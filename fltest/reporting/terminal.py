@@ -111,6 +111,8 @@ def print_overview(console: Console, overview: Overview) -> None:
         if notes := [note for note in (f"{more} more fail the same way" if more else "", failure.scope) if note]:
             say(console, _INDENT + "; ".join(notes))
         say(console, f"{_INDENT}next: {failure.advice}")
+        if failure.reproducer:
+            say(console, f"{_INDENT}reproducer: {failure.reproducer}")
     say(console)
     for check in idle_checks(overview.outcomes):
         say(console, f"the {check} check judged nothing at all", STYLES["INCONCLUSIVE"])

@@ -1,15 +1,14 @@
 import csv
 import io
-import shutil
 from xml.etree import ElementTree
 
 import pytest
-from helpers import made_up_run, overview_of, terminal
-from playwright.sync_api import expect, sync_playwright
+from helpers import config_of, made_up_run, overview_of, terminal
 
+from fltest.config.sweeps import sweeps_of
 from fltest.records.findings import Finding
 from fltest.reporting.exports import junit_xml, tidy_csv
-from fltest.reporting.page import html_page
+from fltest.testing.metamorphic import check_sweep
 
 MARKUP = "<script>window.injected=1</script><b>[red]x"
 FORMULA = "=1+1"
@@ -76,45 +75,26 @@ def test_the_csv_has_a_row_for_each_run_and_round_and_no_formula(small):
     assert rows[1]["loss"] == "0.5"
 
 
-@pytest.fixture(scope="module")
-def open_page(tmp_path_factory):
-    if not shutil.which("chromium"):
-        pytest.skip("needs chromium on the PATH")
-    folder, trouble = tmp_path_factory.mktemp("page"), []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-        def opened(overview):
-            (folder / "page.html").write_text(html_page(MARKUP, overview, folder))
-            page = browser.new_page(offline=True)
-            page.on("pageerror", lambda error: trouble.append(error))
-            page.on("request", lambda request: request.url.startswith("http") and trouble.append(request.url))
-            page.goto((folder / "page.html").as_uri())
-            return page
-
-        expect.set_options(timeout=60_000)
-        yield opened
-        browser.close()
-    assert not trouble
+def test_a_lead_is_given_only_where_it_can_be_true():
+    full = "No space left on device in /scratch"
+    assert "only with" not in (text := terminal(overview_of([made_up_run(seed=1), made_up_run(seed=2, error=full)])))
+    assert "next: free space" in text
+    wrong = made_up_run(seed=2, finding=UNWEIGHTED)
+    assert "only with seed 2" in terminal(overview_of([made_up_run(seed=1), wrong]))
+    assert "only with" not in terminal(overview_of([made_up_run(seed=1, error="broke"), wrong]))
 
 
-def test_the_page_draws_offline_and_keeps_text_as_text(open_page, small):
-    page = open_page(small)
-    expect(page.locator("h1")).to_have_text(f"✗ FAIL {MARKUP}")
-    expect(page.locator("#failures [data-chart=weights] .point")).to_have_count(4)
-    expect(page.locator("#failures [data-chart=errors] .legendtext")).to_have_text(["error", "bound"])
-    page.locator("#grid button").first.click()
-    chart = page.locator("#grid [data-chart=accuracy]").first
-    chart.scroll_into_view_if_needed()
-    expect(chart.locator(".legendtext")).to_have_text([FORMULA, MARKUP])
-    assert page.evaluate("window.injected") is None
+def test_a_setting_without_effect_is_not_put_down_to_the_seed():
+    relation = {"relation": "has_effect", "parameter": "client_lr", "values": [0.1, 0.2]}
+    config = config_of(testing={"metamorphic": [relation]})
+    (sweep,) = sweeps_of(config, config.testing.metamorphic[0])
+    runs = [made_up_run(client_lr=rate) for rate in relation["values"]]
+    text = terminal(overview_of(runs, check_sweep(sweep, runs)))
+    assert ("never reaches the weights" in text, "seeds" in text) == (True, False)
 
 
-def test_the_page_of_a_thousand_cells_filters_and_draws_only_what_is_open(open_page, large):
-    page = open_page(large)
-    expect(page.locator("#grid tbody:not([hidden])")).to_have_count(500)
-    page.check("#only-failures")
-    expect(page.locator("#grid tbody:not([hidden])")).to_have_count(100)
-    page.fill("#filter", "seed=495")
-    expect(page.locator("#grid tbody:not([hidden])")).to_have_count(1)
-    expect(page.locator(".js-plotly-plot")).to_have_count(2)
+def test_a_users_class_is_blamed_by_its_name():
+    run = made_up_run(framework="flwr", finding=UNWEIGHTED)
+    assert "comes from" not in terminal(overview_of([run]))
+    own = run.model_copy(update={"implementation": "mine.py:Mine"})
+    assert "this comes from mine.py:Mine, and not flwr's own class" in terminal(overview_of([own]))

@@ -1,6 +1,9 @@
 """What users stored with a released FLTest. The fixtures are never regenerated."""
 
+import base64
+import gzip
 import json
+import re
 
 import pytest
 from helpers import FIXTURES
@@ -29,6 +32,7 @@ def test_each_version_opens_whole(version, counts):
 def test_each_version_still_renders(tmp_path, version, shown):
     reports = sorted(FIXTURES.glob(f"format_{version}/reports/*.json"))
     page = html_page("stored", Overview([read_report(file) for file in reports]), tmp_path)
+    page = gzip.decompress(base64.b64decode(re.search(r'id="data">(.*?)<', page)[1])).decode()
     assert "weighted by examples" in page
     assert shown in page
 

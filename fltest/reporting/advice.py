@@ -1,0 +1,91 @@
+"""What to do about a failure, and the command that shows it again."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from fltest.records.cells import ARRAYS_FOLDER, LOG_FILE
+from fltest.records.reports import TRACE_ENGINE, Outcome, Report, RunResult
+from fltest.testing.causes import remedy_for_mishap
+from fltest.testing.verdict import check_name
+from fltest.trace.format import round_folder
+
+_BY_CAUSE = {
+    "metric_missing": "add the attack or the `metrics` entry that produces this metric",
+    "not_finite": "training diverged; lower client_lr or the strength of the attack",
+    "has_effect": "the value never reaches the weights: check that it is passed on and read, and that it applies here",
+    "secagg_lossless": "the masks do not cancel: aggregate every reply, weighted by its examples",
+}
+
+
+def _on_config(report: Report, command: str, *flags: str) -> str:
+    assert report.config is not None
+    return shlex.join(["fltest", command, f"./{report.config}" if report.config[0] == "-" else report.config, *flags])
+
+
+def rerun_command(outcome: Outcome, report: Report) -> str | None:
+    """One that trains and checks these runs alone, if a config's file made them."""
+    if report.command or not report.config:
+        return report.command
+    is_diff = outcome.test_type == "differential"
+    command = "metamorphic" if report.kind == "metamorphic" else "diff" if is_diff else "run"
+    needs_all = (report.kind == "metamorphic" and outcome.test_type != "metamorphic") or (
+        is_diff and report.tolerance is None  # which then comes from the other seeds
+    )
+    return _on_config(report, command, *([] if needs_all else ["--fresh", "--only", *outcome.evidence["run_ids"]]))
+
+
+def reproducer_command(outcome: Outcome, report: Report, runs: Sequence[RunResult]) -> str | None:
+    """One that runs the script for the framework alone, or writes it with a minimal config."""
+    if "reproducer" in outcome.evidence:
+        return shlex.join(["python", outcome.evidence["reproducer"]])
+    if not report.config or report.kind == "metamorphic" or outcome.test_type != "audit":
+        return None
+    if "app" in runs[0].params or remedy_for_mishap(outcome):
+        return None
+    return _on_config(report, "shrink", "--only", runs[0].run_id)
+
+
+def advice_on(outcome: Outcome, runs: Sequence[RunResult]) -> str:
+    """The next step, where it is not to run the reproducer."""
+    evidence, first = outcome.evidence, runs[0]
+    if "reproducer" in evidence:
+        return f"{evidence['bug_report']} is the text of a bug report"
+    if "arrays" in evidence:
+        return f"the shrunk round's arrays are in {evidence['arrays']}"
+    if remedy := remedy_for_mishap(outcome):
+        return f"{remedy}; the cell is tried again on the next run"
+    if outcome.test_type == "app":
+        return f"change the app as said above, and run it again; its own output is in {first.folder}/{LOG_FILE}"
+    if outcome.test_type == "audit" and "app" in first.params:
+        if first.status != "success":
+            return f"the app's own output is in {first.folder}/{LOG_FILE}"
+        return f"the round's arrays are in {first.folder}/{ARRAYS_FOLDER}; --strategy names another definition"
+    if crashed := [run for run in runs if run.status != "success"]:
+        return f"read {crashed[0].folder}/{LOG_FILE}; the cell is tried again on the next run"
+    if first.engine == TRACE_ENGINE:
+        arrays = round_folder(Path(first.folder), evidence["round"])
+        return f"the round's arrays are in {arrays}; if the server runs another algorithm, name it with --strategy"
+    if outcome.test_type == "audit":
+        accept = "accept it with testing.expected, or use another strategy; " if "known" in evidence else ""
+        return f"{accept}the round's arrays are in {first.folder}/{ARRAYS_FOLDER}"
+    return _advice_on_comparison(outcome, runs)
+
+
+def _advice_on_comparison(outcome: Outcome, runs: Sequence[RunResult]) -> str:
+    cause = outcome.evidence["cause"]
+    if cause == "cell_failed":
+        return f"read {outcome.evidence['repeat_folder']}/{LOG_FILE}"
+    if check_name(outcome) == "determinism" and cause not in _BY_CAUSE:
+        return "look for randomness that is not seeded, the order of a set, or `reply_order: arrival`"
+    if any(run.audit and run.audit.finding for run in runs):
+        return "see the audit's diagnosis of these cells"
+    if cause in _BY_CAUSE:
+        return _BY_CAUSE[cause]
+    if outcome.test_type == "metamorphic":
+        return "try other seeds to tell noise from a trend"
+    if not all(run.audit for run in runs):
+        return "turn testing.audit on to find the round and the cause"
+    if any(run.audit and run.audit.inconclusive for run in runs):
+        return "no audit failed, but some rounds could not be judged; start with those"
+    return "every audit passed, so this is rounding or noise that training amplified; compare the curves"

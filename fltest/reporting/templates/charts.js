@@ -1,0 +1,88 @@
+// Line charts in SVG. A series has a name and points [x, y, deviation]; a y of null leaves a gap.
+
+const WIDTH = 380, HEIGHT = 220, LEFT = 52, RIGHT = 12, TOP = 10, BOTTOM = 34;
+const DASHES = ["", "7 4", "2 3", "9 3 2 3"]; // so that lines that coincide can be told apart
+const MOST_SERIES = 8;
+
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const stroke = (place) => ({
+  stroke: `var(--series-${place % MOST_SERIES})`, "stroke-width": 2, "stroke-dasharray": DASHES[place % 4], fill: "none",
+});
+
+function axis(values, from, to, leastStep) {
+  let low = values.reduce((a, b) => Math.min(a, b)), high = values.reduce((a, b) => Math.max(a, b));
+  const margin = high > low ? 0 : Math.max(leastStep, Math.abs(high) / 10) || 1;
+  [low, high] = [low - margin, high + margin];
+  const power = 10 ** Math.floor(Math.log10((high - low) / 4));
+  const step = Math.max(leastStep, power * [1, 2, 5, 10].find((factor) => (high - low) / (power * factor) <= 6));
+  const first = Math.ceil(low / step);
+  const ticks = Array.from({ length: Math.floor(high / step) - first + 1 }, (_, place) => (first + place) * step);
+  return { ticks, at: (value) => from + ((value - low) / (high - low)) * (to - from) };
+}
+
+function tickText(value) {
+  const size = Math.abs(value);
+  return size && (size >= 1e5 || size < 1e-3) ? value.toExponential(1).replace(".0", "") : String(+value.toPrecision(6));
+}
+
+function chart(title, series, { isLog = false } = {}) {
+  const scaled = (y) => (isLog ? Math.log10(Math.max(y, 1e-3)) : y);
+  const known = series.flatMap(({ points }) => points).filter(([, y]) => y !== null);
+  if (!known.length) return null;
+  const x = axis(series.flatMap(({ points }) => points.map(([round]) => round)), LEFT, WIDTH - RIGHT, 1);
+  const y = axis(known.flatMap(([, y, by = 0]) => [y - by, y + by]).map(scaled), HEIGHT - BOTTOM, TOP, isLog ? 1 : 0);
+  const at = (round, value) => `${x.at(round)},${y.at(scaled(value))}`;
+
+  function draw({ name, points }, place) {
+    const some = points.filter(([, value]) => value !== null), colour = stroke(place).stroke;
+    const edge = (sign) => some.map(([round, value, by = 0]) => at(round, value + sign * by));
+    const moves = points.map(([round, value], step) =>
+      value === null ? "" : `${step && points[step - 1][1] !== null ? "L" : "M"}${at(round, value)}`);
+    const dot = ([round, value]) =>
+      svg("circle", { cx: x.at(round), cy: y.at(scaled(value)), r: 3, fill: colour },
+        svg("title", null, `${name}, round ${round}: ${+value.toPrecision(4)}`));
+    return [
+      some.some(([, , by]) => by) &&
+        svg("polygon", { class: "band", points: [...edge(1), ...edge(-1).reverse()].join(" "), fill: colour, opacity: 0.18 }),
+      svg("path", { class: "curve", d: moves.join(""), ...stroke(place) }),
+      (some.length <= 30 ? some : some.slice(-1)).map(dot),
+    ];
+  }
+
+  const picture = svg("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `${title} by round` },
+    y.ticks.map((tick) => [
+      svg("line", { x1: LEFT, x2: WIDTH - RIGHT, y1: y.at(tick), y2: y.at(tick), stroke: "var(--line)" }),
+      svg("text", { x: LEFT - 6, y: y.at(tick) + 4, "text-anchor": "end" }, tickText(isLog ? 10 ** tick : tick)),
+    ]),
+    x.ticks.map((tick) => svg("text", { x: x.at(tick), y: HEIGHT - BOTTOM + 15, "text-anchor": "middle" }, String(tick))),
+    svg("text", { x: (LEFT + WIDTH) / 2, y: HEIGHT - 3, "text-anchor": "middle" }, "round"),
+    series.map(draw));
+  return html("figure", { "data-chart": title }, html("figcaption", null, title), picture);
+}
+
+function legend(names) {
+  const sample = (place) => svg("svg", { width: 30, height: 10 }, svg("path", { d: "M0,5H30", ...stroke(place) }));
+  return html("ul", { class: "legend" }, names.map((name, place) => html("li", null, sample(place), name)));
+}
+
+// The mean of some runs in each round, and their sample deviation.
+function meanCurve(runs, metric) {
+  const having = runs.filter((run) => run.curves[metric] && (runs.length === 1 || !run.error));
+  return (having[0]?.rounds ?? []).map((round, place) => {
+    const values = having.map((run) => run.curves[metric][place] ?? null);
+    if (values.includes(null)) return [round, null];
+    const mean = values.reduce((a, b) => a + b) / values.length;
+    const squares = values.reduce((sum, value) => sum + (value - mean) ** 2, 0);
+    return [round, mean, values.length > 1 ? Math.sqrt(squares / (values.length - 1)) : 0];
+  });
+}
+
+// A chart for each metric, with a line for each `{label, runs}`. Empty if nothing has a curve.
+function curves(lines) {
+  lines = lines.slice(0, MOST_SERIES);
+  const charts = data.metrics
+    .map((metric) => chart(metric, lines.map(({ label, runs }) => ({ name: label, points: meanCurve(runs, metric) }))))
+    .filter(Boolean);
+  return charts.length ? [legend(lines.map(({ label }) => label)), html("div", { class: "charts" }, charts)] : [];
+}
