@@ -1,5 +1,8 @@
+import base64
+import gzip
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -176,3 +179,7 @@ def terminal(overview):
     console = Console(file=io.StringIO(), width=200)
     print_overview(console, overview)
     return console.file.getvalue()
+
+
+def data_of(page):
+    return gzip.decompress(base64.b64decode(re.search(r'id="data">(.*?)<', page)[1])).decode()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import FLOWER_APP, NUMPY_APP, command, edited_copy, processes_under, specs_of
+from helpers import FLOWER_APP, NUMPY_APP, command, data_of, edited_copy, processes_under, specs_of
 
 from fltest import ConfigError, read_report
 from fltest.cli import main
@@ -44,7 +44,7 @@ def test_one_command_writes_the_reports_and_leaves_the_app_alone(folder, tmp_pat
         **{"run_config.lr": 0.1, "run_config.strategy": "Checkpointing( )"},
     }
     assert "PASS: 8 PASS, 1 SKIP" in capsys.readouterr().out
-    assert "the global model is used" in (tmp_path / "reports" / "my [app].html").read_text()
+    assert "the global model is used" in data_of((tmp_path / "reports" / "my [app].html").read_text())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["apps", "reports"]
     assert main(["audit", "reports/my [app]_audit/trace"]) == 0
 

@@ -101,7 +101,9 @@ def test_only_what_names_the_implementation_is_outside_the_logical_key():
     assert [spec.logical_key == specs[0].logical_key for spec in specs] == [True, True, True, False]
     assert [spec.run_name for spec in specs] == ["flwr", "flwr_2", "flwr_3", "flwr_4"]
     outside = [name for name, knob in KNOBS.items() if knob.scope != "experiment"]
-    assert outside == ["metrics", "engine", "transfer", "trainer", "cuda_probe", "timeout", "dataset_cache_path"]
+    assert outside == [
+        *("metrics", "engine", "transfer", "trainer", "cuda_graphs", "cuda_probe", "timeout", "dataset_cache_path")
+    ]
 
 
 def test_a_robust_defense_is_a_strategy():

@@ -1,12 +1,9 @@
 """What users stored with a released FLTest. The fixtures are never regenerated."""
 
-import base64
-import gzip
 import json
-import re
 
 import pytest
-from helpers import FIXTURES
+from helpers import FIXTURES, data_of
 
 from fltest import FLTestError, read_cell, read_report
 from fltest.records.stored import is_intact
@@ -31,8 +28,7 @@ def test_each_version_opens_whole(version, counts):
 @pytest.mark.parametrize(("version", "shown"), [(1, "rounds_monotonic"), (2, "the plain mean")])
 def test_each_version_still_renders(tmp_path, version, shown):
     reports = sorted(FIXTURES.glob(f"format_{version}/reports/*.json"))
-    page = html_page("stored", Overview([read_report(file) for file in reports]), tmp_path)
-    page = gzip.decompress(base64.b64decode(re.search(r'id="data">(.*?)<', page)[1])).decode()
+    page = data_of(html_page("stored", Overview([read_report(file) for file in reports]), tmp_path))
     assert "weighted by examples" in page
     assert shown in page
 

@@ -53,7 +53,7 @@ def test_the_numpy_example_passes_and_fails_without_its_weights(tmp_path, droppe
         (1, "unweighted", 1),
     ][status]
     assert sorted(file.name for file in (tmp_path / "reports").iterdir()) == [
-        *("trace.csv", "trace.html", "trace.junit.xml", "trace_audit.json")
+        *("trace.csv", "trace.html", "trace.junit.xml", "trace.summary.csv", "trace_audit.json")
     ]
 
 

@@ -160,7 +160,7 @@ def test_snakemakes_own_options_work_and_lose_nothing(tmp_path):
     assert run("--dry-run").count("    output: results/cells/") == 2
     assert "PASS: 3 PASS" in run("--no-hooks")
     before = contents()
-    assert len(before) == 2 + 5
+    assert len(before) == 2 + 6
     run("--touch", "--forceall")
     assert contents() == before
     assert trained(tmp_path, lambda: run("--forcerun", "pages"))[1] == 0
