@@ -20,7 +20,7 @@ from fltest.reporting.rules import WORDS, rule_of
 from fltest.testing.seeds import finished, setting_of, spreads
 from fltest.testing.verdict import check_name
 
-LOG_BYTES, LOG_LINES = 6000, 40  # of a crashed cell
+LOG_BYTES = 8000  # of a crashed cell: its tracebacks, and what was printed before them
 Data = dict[str, Any]
 
 
@@ -128,7 +128,7 @@ def _run(run: RunResult, metrics: list[str], folder: Path) -> Data:
 def _end_of(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - LOG_BYTES))
-        return printable("\n".join(file.read().decode(errors="replace").splitlines()[-LOG_LINES:]))
+        return printable(file.read().decode(errors="replace"))
 
 
 def _settings(overview: Overview, places: dict[str, int]) -> list[Data]:
