@@ -152,10 +152,11 @@ def processes_under(*folders):
     ]
 
 
-def case(framework, *values):
+def case(framework, *values, slow=False):
     """A test's parameters, skipped unless `fltest install` has made the framework's environment, if it needs one."""
     is_missing = framework in APART and not version_of(framework)
-    return pytest.param(*values, marks=pytest.mark.skipif(is_missing, reason=f"needs: fltest install {framework}"))
+    skip = pytest.mark.skipif(is_missing, reason=f"needs: fltest install {framework}")
+    return pytest.param(*values, marks=[skip, *[pytest.mark.slow] * slow])
 
 
 def assert_passes(record):

@@ -63,9 +63,9 @@ def test_an_independent_float32_implementation_raises_no_alarm(hunt, strategy):
         ("flwr", "bulyan", {"flower_bulyan_one_pass", "flower_krum_mask", "flower_key_order"}),
         ("flwr_legacy", "adaptive_clipping", {"flower_clipping_wrong_way", "flower_scalar_not_clipped"}),
         ("nvflare", "fedavg", {"nvflare_zero_weight", "nvflare_float16_overflow"}),
-        case("appfl", "appfl", "fedavg", {"appfl_buffers_unweighted", "appfl_tied_weights"}),
+        case("appfl", "appfl", "fedavg", {"appfl_buffers_unweighted", "appfl_tied_weights"}, slow=True),
         case("pfl", "pfl", "local_dp", {"pfl_clipping_nan", "pfl_float32_updates"}),
-        case("fluke", "fluke", "fednova", {"fluke_integer_buffers", "fluke_weights_on_models"}),
+        case("fluke", "fluke", "fednova", {"fluke_integer_buffers", "fluke_weights_on_models"}, slow=True),
     ],
 )
 def test_known_findings_are_found_labelled_and_reproduced_by_the_framework_alone(hunt, framework, strategy, findings):

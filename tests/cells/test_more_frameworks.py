@@ -102,7 +102,7 @@ def test_what_a_framework_lacks_is_refused_before_training(keys, reason):
 @pytest.mark.parametrize(
     ("framework", "name"),
     [
-        case(name.partition("_")[0], name.partition("_")[0], name)
+        case(name.partition("_")[0], name.partition("_")[0], name, slow=not name.startswith("nvflare"))
         for name in ("pfl_scaffold_sign", "fluke_scaffold_momentum", "nvflare_cuda_checkpoint")
     ],
 )

@@ -129,6 +129,7 @@ def test_missing_data_fails_its_cells_with_the_fix_and_no_other(tmp_path):
     assert bundled.status == "success"
 
 
+@pytest.mark.slow
 def test_a_long_cell_shows_its_progress_and_goes_on_after_a_kill(tmp_path):
     (tmp_path / "slow.py").write_text(
         "import os, time\n"

@@ -159,6 +159,7 @@ def test_users_text_stays_text(visit, tmp_path):
     assert page.evaluate("[window.injected, document.images.length]") == [None, 0]
 
 
+@pytest.mark.slow
 def test_ten_thousand_runs_are_drawn_a_hundred_at_a_time(visit, tmp_path):
     one = made_up_run()
     runs = [
