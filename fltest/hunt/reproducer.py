@@ -63,6 +63,8 @@ sys.exit(0 if is_right else 1)
 def make_reproducer(example: Example, scratch: Path) -> Reproducer:
     """Raises FLTestError, with the reason, if none can be written or if it does not fail as the example does."""
     context, scenario = example.trial.context, example.trial.scenario
+    if example.symptom.cause == "hang":
+        raise FLTestError("a script would not end either")
     imports, function = _driver(context.spec, scenario)
     rounds = [*context.rounds, context.round_so_far({})][: example.symptom.round]
     replies = [_replies(round, context) for round in rounds]

@@ -71,6 +71,8 @@ class Search:
         return run_trial(self._spec, self._scratch, build_scenario(self._spec, draft, features))
 
     def _examine(self, draft: Draft, features: Features) -> bool:
+        if hung := [needs for needs, part in self._groups if part == "hang" and needs <= features]:
+            return all(hung)  # each would take seconds to show the same
         trial, record = self._trial(draft, features), self.record
         is_hostile = not features.isdisjoint(HOSTILE)
         refusal = self._refusal(trial, features) if is_hostile else trial.stop
@@ -86,6 +88,8 @@ class Search:
     def _refusal(self, trial: Trial, features: Features) -> str | None:
         """An error is no silent wrong result. But a framework's robust rule must withstand a NaN, or name it."""
         spec, error = self._spec, trial.context.error
+        if trial.hangs:
+            return None
         must_withstand = spec.strategy.definition(spec.base_dir).is_robust and aggregation_source(spec) == "built-in"
         if (
             error

@@ -29,7 +29,9 @@ Step = tuple[st.SearchStrategy[Any], Callable[[Scenario, Any], Scenario]]
 
 
 def shrink(spec: RunSpec, scratch: Path, example: Example) -> Example:
-    """The smallest example found."""
+    """The smallest example found. One that hangs stays as it is, since each try would take seconds."""
+    if example.trial.hangs:
+        return example
     scenario = replace(example.trial.scenario, rounds=example.trial.scenario.rounds[: example.symptom.round])
     example = _failing(spec, scratch, replace(scenario, is_serialised=False), example) or example
     for step in (_tensors, _clients, _elements, _counts, _numbers):

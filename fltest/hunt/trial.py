@@ -1,10 +1,12 @@
 """One scenario on one backend, and the audit of its rounds."""
 
+import gc
 import math
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,16 +22,18 @@ from fltest.config.spec import RunSpec
 from fltest.federation.facade import run_backend
 from fltest.federation.in_memory import MemoryContext
 from fltest.hunt.laws import hold_to_laws
+from fltest.hunt.watchdog import HANG, Watchdog
 from fltest.records.findings import Audit, Finding
 from fltest.tasks.synthetic import Scenario
 
 # These causes say what the result looks like, and not what was done. Many faults give each of them.
 _VAGUE = {"wrong_selection", "not_clipped", "wrong_clip_norm", "step_scaled", "non_finite", "non_finite_spread"}
 _VAGUE |= {"weights_not_normalised", "filter_skipped"}
+_WATCHDOG = Watchdog()
 
 
 class Symptom(NamedTuple):
-    """One way in which a trial failed. `part` is what is wrong: a stage, "buffers" or "crash"."""
+    """One way in which a trial failed. `part` is what is wrong: a stage, "buffers", "crash" or "hang"."""
 
     cause: str
     part: str
@@ -54,17 +58,24 @@ class Trial:
     refusal: str | None = None
 
     @property
+    def hangs(self) -> bool:
+        """Whether it had to be ended, which is no answer to any input."""
+        return (self.context.error or "").startswith(HANG)
+
+    @property
     def stop(self) -> str | None:
         """The error, if it is a rightful answer to a client's failure."""
         error, replies = self.context.error, self.context.round_so_far({}).replies
-        return error if error and is_clear_stop(error, [reply.status for reply in replies]) else None
+        is_clear = error and not self.hangs and is_clear_stop(error, [reply.status for reply in replies])
+        return error if is_clear else None
 
     @cached_property
     def symptoms(self) -> list[Symptom]:
         """The first of each kind, as far as the round after which the model or the server's state is spoilt."""
         found = [self._symptom(finding) for finding in self.audit.findings]
         if self.context.error and not self.stop:
-            found.append(Symptom(crash_kind(self.context.error), "crash", self.context.open_round(), True, None))
+            cause, part = ("hang", "hang") if self.hangs else (crash_kind(self.context.error), "crash")
+            found.append(Symptom(cause, part, self.context.open_round(), True, None))
         last = min((one.round for one in found if one.is_vague or one.part == "health"), default=math.inf)
         # A value that came through makes all else in its round wrong too.
         is_poisoned = any(one.round == last and one.part == "health" and one.cause != "infinity_lost" for one in found)
@@ -87,9 +98,17 @@ class Trial:
 def play(spec: RunSpec, scratch: Path, scenario: Scenario) -> MemoryContext:
     """Have the spec's backend run the scenario. An error ends up in the context."""
     context = MemoryContext(spec, scratch, scenario)
-    with suppress(Exception, SystemExit), np.errstate(all="ignore"):
+    _freeze_imports(len(sys.modules))
+    with suppress(Exception, SystemExit), np.errstate(all="ignore"), _WATCHDOG.watching(context.add_error):
         run_backend(context)
     return context
+
+
+@lru_cache(maxsize=1)
+def _freeze_imports(num_modules: int) -> None:
+    """Flower and APPFL collect garbage several times in a round, and would search all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def audit_rounds(context: MemoryContext, rounds: Iterable[Round]) -> Auditor:

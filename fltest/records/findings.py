@@ -60,7 +60,7 @@ class HuntFailure(Record):
     """One way in which synthetic rounds failed, and the smallest example of it."""
 
     cause: str
-    part: str  # what is wrong: a stage, "buffers" or "crash"
+    part: str  # what is wrong: a stage, "buffers", "crash" or "hang"
     is_vague: bool  # the cause describes the arrays, and several faults may share it
     needs: list[str]  # the features without which its example did not fail so
     count: int  # of scenarios

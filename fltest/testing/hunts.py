@@ -60,7 +60,8 @@ def _failure(run: RunResult, failure: HuntFailure, place: int) -> Outcome:
     evidence = _evidence(run) | (failure.finding.model_dump(exclude_none=True) if failure.finding else {})
     evidence |= failure.model_dump(include={"cause", "needs", "count"}) | {"failure": place}
     evidence["inputs"] = "hostile" if HOSTILE.keys() & failure.needs else "ordinary"
-    lines = describe(failure.finding)[:1] if failure.finding else [f"the server stopped: {failure.error}"]
+    stopped = "the round was" if failure.cause == "hang" else "the server stopped:"
+    lines = describe(failure.finding)[:1] if failure.finding else [f"{stopped} {failure.error}"]
     with_needs = f", with {needs_in_words(failure)}" if failure.needs else ""
     lines.append(
         f"in {failure.count} scenario(s){with_needs}; shrunk to {failure.clients} client(s), "

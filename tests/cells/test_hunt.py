@@ -1,4 +1,5 @@
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -95,6 +96,13 @@ def test_one_fault_does_not_mask_the_next_and_a_reproducer_passes_once_its_fault
     source = tmp_path / "hunted.py"
     source.write_text(source.read_text().replace("[1] * len(counts)", "counts"))
     assert run_script(outcome).returncode == 0
+
+
+def test_a_loop_without_end_is_a_failure_and_no_refusal_and_the_hunt_goes_on(hunt):
+    found = by_cause(hunt("--implementation", "hunted.py:LoopsOnNan", "--strategy", "fedavg"))
+    assert found.keys() == {"hang", "crash: IndexError"}
+    assert found["hang"].evidence["needs"] == ["nan"]
+    assert re.search(r"still running after \d+ s of processor time, in mean of \S*hunted.py", found["hang"].detail)
 
 
 def test_refusing_a_hostile_input_is_correct(hunt):
