@@ -33,6 +33,8 @@ def failures(report: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def counted(report: dict[str, Any], key: str) -> int:
+    if crashed := [(run["folder"], run["error"]) for run in report["runs"] if run["error"]]:
+        sys.exit(f"cells did not finish: {crashed}")
     return sum(run["audit"]["hunt"][inputs][key] for run in report["runs"] for inputs in ("ordinary", "hostile"))
 
 
