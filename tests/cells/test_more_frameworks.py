@@ -103,7 +103,7 @@ def test_what_a_framework_lacks_is_refused_before_training(keys, reason):
     ("framework", "name"),
     [
         case(name.partition("_")[0], name.partition("_")[0], name, slow=not name.startswith("nvflare"))
-        for name in ("pfl_scaffold_sign", "fluke_scaffold_momentum", "nvflare_cuda_checkpoint")
+        for name in ("pfl_scaffold_sign", "fluke_scaffold_momentum", "nvflare_cuda_checkpoint", "nvflare_svt_hangs")
     ],
 )
 def test_a_finding_beyond_hunts_shows_with_the_framework_alone(framework, name, tmp_path):

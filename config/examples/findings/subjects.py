@@ -30,3 +30,8 @@ class OneNaN:
     def update(self, trained, received, turn):
         trained["1.weight"][0, 0] = np.nan
         return trained
+
+
+class AllNaN:
+    def update(self, trained, received, turn):
+        return {name: np.full_like(array, np.nan) for name, array in trained.items()}
