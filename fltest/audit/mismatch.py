@@ -68,11 +68,14 @@ class Mismatch:
     def reproduced_by(self, mistake: Mistake) -> list[str]:
         """The tensors still to explain that this mistake gives."""
         bound = mistake.bound or self.expected.bound
-        return [
-            name
-            for name in self.names
-            if name in mistake.value and self.matches(name, mistake.value[name], bound[name])
-        ]
+        names = [name for name in self.names if name in mistake.value]
+        names = [name for name in names if self.matches(name, mistake.value[name], bound[name])]
+        # Just beyond the bound, a mistake that changes next to nothing matches as well.
+        return names if 2 * self._distance(mistake.value, names) <= self._distance(self.expected.value, names) else []
+
+    def _distance(self, weights: Weights, names: Collection[str]) -> float:
+        gaps = (self.comparison.gap(name, weights[name], self.expected.bound[name]) for name in names)
+        return max((gap.ratio for gap in gaps), default=0.0)
 
     def resembles(self, other: Weights, names: Collection[str]) -> bool:
         """Whether these tensors of the result are the other model's, but for the rounding of a mean of its copies."""

@@ -228,3 +228,11 @@ def test_warnings(name, params, warning):
     found = outcome(strategy, round, by_formula(strategy, round))
     assert found.status == "PASS"
     assert [warning in text for text in found.warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("name", ["krum", "fixed_clipping", "fedadam", "median"])
+def test_an_error_just_beyond_the_bound_is_not_put_down_to_a_mistake_that_fits_no_better(name):
+    strategy, round = STRATEGIES[name](), a_round(step=1e-6)
+    right = next(strategy.expectations(round, None))
+    evidence = outcome(strategy, round, right.value | {"w": right.value["w"] + 1.6 * right.bound["w"]}).evidence
+    assert evidence["cause"] == "unexplained"
