@@ -29,6 +29,7 @@ from fltest.tasks.synthetic import Scenario
 # These causes say what the result looks like, and not what was done. Many faults give each of them.
 _VAGUE = {"wrong_selection", "not_clipped", "wrong_clip_norm", "step_scaled", "non_finite", "non_finite_spread"}
 _VAGUE |= {"weights_not_normalised", "filter_skipped"}
+_FAINT = 10  # bounds
 _WATCHDOG = Watchdog()
 
 
@@ -88,8 +89,9 @@ class Trial:
     def _symptom(self, finding: Finding) -> Symptom:
         layout, is_aggregate = self.context.shared.layout, finding.stage == "aggregation"
         is_buffer = is_aggregate and finding.tensor in layout.dtypes and finding.tensor not in layout.trainable
-        # In 16 bits, a few numbers fit many explanations.
+        # In 16 bits, or off by little more than rounding, a few numbers fit many explanations.
         is_coarse = not {"float16", "bfloat16"}.isdisjoint(layout.dtypes.values())
+        is_coarse |= finding.error is not None and finding.error < _FAINT * (finding.bound or 0)
         is_described = finding.cause in _VAGUE or (is_aggregate and (is_coarse or not finding.reproduced))
         is_vague = is_described and not (is_aggregate and self.audit.laws)
         return Symptom(finding.cause, "buffers" if is_buffer else finding.stage, finding.round, is_vague, finding)
