@@ -96,7 +96,8 @@ CHANGES = [
     ),
     (f"{CLIPPING} local_dp", CLIP, "1", "not_clipped clip_dropped"),
     (CLIPPING, CLIP, "(self.clip_norm / float(norm))", "clip_term"),
-    (CLIPPING, CLIP, CLIP.replace("self.clip_norm", "2 * self.clip_norm"), "wrong_clip_norm"),
+    # A larger norm that no update reaches would give the same arrays as no clipping.
+    (CLIPPING, CLIP, CLIP.replace("self.clip_norm", "self.clip_norm / 2"), "wrong_clip_norm"),
     (CLIPPING, CLIPPED, CLIPPED.replace("+", "-"), "update_sign new_model_sign"),
     (CLIPPING, CLIPPED, CLIPPED.replace("old[key] + ", ""), "new_model_term"),
     ("adaptive_clipping", 'np.exp(-p["eta"]', 'np.exp(p["eta"]', "clip_norm_wrong_way next_norm_sign"),

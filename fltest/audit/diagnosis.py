@@ -157,9 +157,8 @@ def _clip_norm(case: Mismatch) -> Iterator[Explanation]:
         return
     wanted, before, covers = facts["clip_norm"], facts["previous_clip_norm"], _fitted(case)
     if np.allclose(kept, 1, atol=1e-4):
-        yield Explanation(
-            "not_clipped", f"no update was clipped; the definition clips them to norm {wanted:.4g}", covers
-        )
+        message = f"no update was clipped, not even one of norm {used:.4g}; the definition clips them to {wanted:.4g}"
+        yield Explanation("not_clipped", message, covers)
     elif (used - before) * (wanted - before) < 0:
         message = f"the clipping norm moved the wrong way: from {before:.4g} to {used:.4g}, not to {wanted:.4g}"
         yield Explanation("clip_norm_wrong_way", message, covers)
