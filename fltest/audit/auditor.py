@@ -103,7 +103,7 @@ class Auditor:
         if unusable and self._is_rightly_skipped(round, len(answered.replies)):
             self.audit.error_over_bound[round.number] = 0.0
         elif unusable and not answered.replies:
-            yield changed_without_replies(round)
+            yield changed_without_replies(round, self._initial)
         else:
             yield from self._check_aggregate(self.strategy.counted(answered), unusable)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fltest._base.arrays import Weights, conform, digest, layout_problem
 from fltest._base.rounds import Reply, Round
+from fltest.audit.description import listed
 from fltest.records.findings import Finding
 
 
@@ -48,11 +49,14 @@ def wrong_layout(round: Round, initial: Weights) -> Finding | None:
     )
 
 
-def changed_without_replies(round: Round) -> Finding:
+def changed_without_replies(round: Round, initial: Weights) -> Finding:
     """The finding of a round in which no reply could be used, and the model moved."""
-    tensor = next(name for name in round.model if not np.array_equal(round.result[name], round.model[name]))
-    message = f"no reply could be used, and the global model still changed, as in {tensor}"
-    return Finding(round=round.number, stage="aggregation", cause="changed_without_replies", message=message)
+    changed = [name for name in round.model if not np.array_equal(round.result[name], round.model[name])]
+    cause, what = "changed_without_replies", f"the global model still changed, as in {changed[0]}"
+    if is_reset := all(np.array_equal(round.result[name], initial[name]) for name in changed):
+        cause, what = "reset_without_replies", f"tensors went back to their initial values: {listed(changed)}"
+    message = f"no reply could be used, and {what}"
+    return Finding(round=round.number, stage="aggregation", cause=cause, message=message, reproduced=is_reset)
 
 
 def with_unusable(round: Round, unusable: list[Reply]) -> Iterator[tuple[str, str, Round]]:

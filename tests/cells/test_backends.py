@@ -43,6 +43,7 @@ FINDINGS = {
     "flower_qfedavg_integers": "UFuncTypeError",
     "flower_secagg_scalar": "scalar_not_rescaled",
     "flower_malformed_alone": "malformed_reply_counted",
+    "nvflare_buffers_reset": "reset_without_replies",
     "nvflare_cuda_checkpoint": "wrong_device",
     "appfl_buffers_unweighted": "buffers_unweighted",
     "appfl_tied_weights": "unexplained",

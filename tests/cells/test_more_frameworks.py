@@ -8,6 +8,7 @@ from helpers import APART, EXAMPLES, assert_passes, case, specs_of, sums
 from fltest import ConfigError
 from fltest.config.spec import aggregation_source
 from fltest.pipeline.interpreter import interpreter_of
+from fltest.testing.known import known_findings
 
 EACH = [case(name, name) for name in APART]
 SAMPLED = {"num_clients": 7, "clients_per_round": 4, "num_rounds": 3}
@@ -103,7 +104,8 @@ def test_what_a_framework_lacks_is_refused_before_training(keys, reason):
     ("framework", "name"),
     [
         case(name.partition("_")[0], name.partition("_")[0], name, slow=not name.startswith("nvflare"))
-        for name in ("pfl_scaffold_sign", "fluke_scaffold_momentum", "nvflare_cuda_checkpoint", "nvflare_svt_hangs")
+        for name, known in known_findings().items()
+        if not known.is_hunted
     ],
 )
 def test_a_finding_beyond_hunts_shows_with_the_framework_alone(framework, name, tmp_path):
