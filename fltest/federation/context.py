@@ -88,7 +88,8 @@ class Context(ABC):
             return list(range(spec.num_clients) if sampled is None else sampled)
         drawn: Sequence[int]
         if sampled is None:
-            drawn = sampled = sorted(self.schedule()[: per_round(spec)])
+            # A hunt scripts its schedule, which is then no sampler's choice and need not be fair.
+            drawn, sampled = (sorted(order[: per_round(spec)]) for order in (self.schedule(), self._seeded_order()))
         elif spec.sampler == "seeded" and not spec.implementation:
             replacing = dict(zip(dict.fromkeys(sampled), self.schedule(), strict=False))
             drawn = [replacing[client] for client in sampled]
@@ -99,6 +100,9 @@ class Context(ABC):
 
     def schedule(self) -> list[int]:
         """All clients, in the order in which the seeded schedule draws them in the open round."""
+        return self._seeded_order()
+
+    def _seeded_order(self) -> list[int]:
         return derive_rng(self.spec.seed, "schedule", self.open_round()).permutation(self.spec.num_clients).tolist()
 
     def failure_of(self, client: int, round: int) -> str | None:

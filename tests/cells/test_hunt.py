@@ -58,6 +58,10 @@ def test_an_independent_float32_implementation_raises_no_alarm(hunt, strategy):
     assert (by_cause(outcomes), outcomes[0].status) == ({}, "PASS")
 
 
+def test_the_reference_raises_no_alarm_in_real_rounds_either(hunt):
+    assert statuses(hunt("--framework", "reference", "--strategy", "fedavg")) == ["PASS", "PASS"]
+
+
 @pytest.mark.parametrize(
     ("framework", "strategy", "findings"),
     [
