@@ -5,12 +5,16 @@ import site
 import subprocess
 import venv
 from argparse import Namespace
+from importlib.util import find_spec
 from pathlib import Path
 
 from fltest._base.errors import FLTestError, plain_message
 from fltest._base.files import check_writable
 from fltest.cell.environment import installed_versions
 from fltest.config.environments import HOME_VARIABLE, MARK_FILE, folder_of, is_made, is_release, requirement_of
+
+# Ray imports these if it finds them, and their latest releases do not load on the NumPy 1 of an old framework.
+_OLDER_FOR_NUMPY_1 = {"pandas": "pandas<3", "pyarrow": "pyarrow<21"}
 
 
 def install(arguments: Namespace) -> int:
@@ -37,9 +41,16 @@ def _make(folder: Path, requirement: str) -> None:
     shared = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
     lines = [f"import site; site.addsitedir({place!a})\n" for place in shared]
     (next(folder.glob("lib/*/site-packages")) / "fltest.pth").write_text("".join(lines))
+    _add(folder, [requirement])
+    if any(folder.glob("lib/*/site-packages/numpy-1.*")):
+        _add(folder, ["numpy<2", *(older for name, older in _OLDER_FOR_NUMPY_1.items() if find_spec(name))])
+    (folder / MARK_FILE).write_text(requirement)
+
+
+def _add(folder: Path, requirements: list[str]) -> None:
     kept = [f"{name}=={version}" for name, version in installed_versions().items() if name.startswith("torch")]
     flags = ["--quiet", "--disable-pip-version-check", "--no-warn-conflicts"]
-    if subprocess.call([folder / "bin" / "python", "-m", "pip", "install", *flags, requirement, *kept]):
+    if subprocess.call([folder / "bin" / "python", "-m", "pip", "install", *flags, *requirements, *kept]):
         shutil.rmtree(folder)
-        raise FLTestError(f"pip could not install {requirement} beside {' and '.join(kept)}; its reason is above")
-    (folder / MARK_FILE).write_text(requirement)
+        wanted = " ".join(requirements)
+        raise FLTestError(f"pip could not install {wanted} beside {' and '.join(kept)}; its reason is above")

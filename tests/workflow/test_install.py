@@ -1,6 +1,7 @@
 """`fltest install`, and cells in environments of their own."""
 
 import shutil
+import subprocess
 
 import pytest
 from helpers import APART, EXAMPLES, command, snakemake, write_config
@@ -43,6 +44,8 @@ def test_another_release_runs_beside_the_installed_one_with_its_torch(tmp_path):
     home = {"FLTEST_ENVS": str(tmp_path / "my envs")}
     assert command(tmp_path, "install", "flwr==1.12.0", env=home).returncode == 0
     assert not list(tmp_path.glob("my envs/*/lib/*/site-packages/torch"))
+    (python,) = tmp_path.glob("my envs/*/bin/python")
+    subprocess.run([python, "-c", "import pandas, pyarrow"], check=True)  # on that release's NumPy 1
     runs = ["flwr_legacy", {"framework": "flwr_legacy", "python": "flwr==1.12.0", "engine": "simulator"}]
     assert command(tmp_path, "diff", write_config(tmp_path, runs=runs), env=home).returncode == 0
     new, old = (run.versions for run in read_report(tmp_path / "reports" / "test_run.json").runs)
