@@ -92,6 +92,11 @@ def _import_file(file: Path) -> Any:
     return sys.modules[name]
 
 
+def package_path(file: str) -> str:
+    """From its package's name on, if the file is an installed one."""
+    return file.rpartition("site-packages/")[2]
+
+
 def describe(error: BaseException, files: list[Path]) -> str:
     """One line for an exception, naming the innermost line in or beside the user's `files`."""
     while error.__cause__ and not isinstance(error, FLTestError):
@@ -103,5 +108,5 @@ def describe(error: BaseException, files: list[Path]) -> str:
     if own:
         return f"{Path(own[-1].filename).name}, line {own[-1].lineno}: {text}"
     if frames and not isinstance(error, FLTestError):
-        return f"{text} (in {frames[-1].filename.rpartition('site-packages/')[2]}, line {frames[-1].lineno})"
+        return f"{text} (in {package_path(frames[-1].filename)}, line {frames[-1].lineno})"
     return text

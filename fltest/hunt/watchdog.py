@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from fltest._base.usercode import package_path
+
 HANG = "still running after "
 FIRST_LIMIT = 60.0  # seconds, until a trial has ended
 LEAST_LIMIT = 4.0
@@ -40,7 +42,7 @@ class Watchdog:
             stacks.append([one for one, _ in traceback.walk_stack(frame)])
             if len(stacks) % _SAMPLES == 0:  # and again, if the code catches it
                 loop = next(one for one in stacks[-1] if all(one in stack for stack in stacks))
-                file = loop.f_code.co_filename.rpartition("site-packages/")[2]
+                file = package_path(loop.f_code.co_filename)
                 report(f"{HANG}{limit:.0f} s of processor time, in {loop.f_code.co_name} of {file}")
                 raise SystemExit(1)
 
