@@ -71,8 +71,9 @@ class Search:
         return run_trial(self._spec, self._scratch, build_scenario(self._spec, draft, features))
 
     def _examine(self, draft: Draft, features: Features) -> bool:
+        # It would take seconds to show the same hang again. One that needs no feature ends the search.
         if hung := [needs for needs, part in self._groups if part == "hang" and needs <= features]:
-            return all(hung)  # each would take seconds to show the same
+            return frozenset() not in hung
         trial, record = self._trial(draft, features), self.record
         is_hostile = not features.isdisjoint(HOSTILE)
         refusal = self._refusal(trial, features) if is_hostile else trial.stop

@@ -108,7 +108,10 @@ def play(spec: RunSpec, scratch: Path, scenario: Scenario) -> MemoryContext:
 
 @lru_cache(maxsize=1)
 def _freeze_imports(num_modules: int) -> None:
-    """Flower and APPFL collect garbage several times in a round, and would search all that has been imported."""
+    """Flower and APPFL collect garbage several times in a round, and would search all that has been imported.
+
+    `num_modules` is only the cache's key, so that this runs again after new imports.
+    """
     gc.collect()
     gc.freeze()
 
