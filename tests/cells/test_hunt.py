@@ -89,6 +89,14 @@ def test_known_findings_are_found_labelled_and_reproduced_by_the_framework_alone
     assert packages - {"torch", "omegaconf"} == {"numpy", framework.removesuffix("_legacy")}
 
 
+@pytest.mark.slow
+def test_a_secure_aggregation_script_sums_the_replies_in_the_order_that_the_cell_did(hunt):
+    outcomes = hunt("--framework", "flwr_legacy", "--strategy", "secure_aggregation", "--seed", 1)
+    done = run_script(by_cause(outcomes)["malformed_reply_counted"])
+    expected, found = done.stdout.splitlines()
+    assert (done.returncode, "fc2.weight" in expected, "fc2.weight" in found) == (1, True, False)
+
+
 def test_one_fault_does_not_mask_the_next_and_a_reproducer_passes_once_its_fault_is_fixed(hunt, tmp_path):
     found = by_cause(hunt("--implementation", "hunted.py:TwoFaults", "--strategy", "fedavg"))
     assert found["crash: IndexError"].evidence["needs"] == ["empty"]

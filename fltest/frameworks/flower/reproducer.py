@@ -92,16 +92,20 @@ def aggregate(model, rounds):
     strategy.evaluate = lambda number, parameters: done.append(parameters)
     nodes = {100 + place: Context(1, 100 + place, {}, RecordDict(), {}) for place in range(len(rounds[0]))}
 
+    def reply_of(node):  # here Flower sets the order, by the nodes' ids
+        replies = rounds[len(done) - 1]
+        return replies[sorted(replies)[node - 100]]
+
     def client_fn(context):
         def fit(self, parameters, config):
-            count, sent = list(rounds[len(done) - 1].values())[context.node_id - 100]
+            count, sent = reply_of(context.node_id)
             return [sent[name] for name in model if name in sent], count, {}
 
         return type("Client", (NumPyClient,), {"fit": fit})().to_client()
 
     def call(message, app=ClientApp(client_fn, mods=[MOD])):
         node = message.metadata.dst_node_id
-        if message.content.array_records and not list(rounds[len(done) - 1].values())[node - 100]:  #? fails
+        if message.content.array_records and not reply_of(node):  #? fails
             return Message(Error(0, "failed"), reply_to=message)  #? fails
         return app(deepcopy(message), nodes[node])
 
