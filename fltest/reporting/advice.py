@@ -52,7 +52,7 @@ def advice_on(outcome: Outcome, runs: Sequence[RunResult]) -> str:
     if "reproducer" in evidence:
         return f"{evidence['bug_report']} is the text of a bug report"
     if "arrays" in evidence:
-        return f"the shrunk round's arrays are in {evidence['arrays']}"
+        return f"the failing round's arrays are in {evidence['arrays']}"
     if remedy := remedy_for_mishap(outcome):
         return f"{remedy}; the cell is tried again on the next run"
     if outcome.test_type == "app":

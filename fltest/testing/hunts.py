@@ -63,8 +63,9 @@ def _failure(run: RunResult, failure: HuntFailure, place: int) -> Outcome:
     stopped = "the round was" if failure.cause == "hang" else "the server stopped:"
     lines = describe(failure.finding)[:1] if failure.finding else [f"{stopped} {failure.error}"]
     with_needs = f", with {needs_in_words(failure)}" if failure.needs else ""
+    example = "the example has" if failure.cause == "hang" else "shrunk to"
     lines.append(
-        f"in {failure.count} scenario(s){with_needs}; shrunk to {failure.clients} client(s), "
+        f"in {failure.count} scenario(s){with_needs}; {example} {failure.clients} client(s), "
         f"{failure.rounds} round(s) and a model of {failure.numbers:,} number(s)"
     )
     if failure.reproducer:

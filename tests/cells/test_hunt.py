@@ -115,6 +115,7 @@ def test_a_loop_without_end_is_a_failure_and_no_refusal_and_the_hunt_goes_on(hun
     assert found.keys() == {"hang", "crash: IndexError"}
     assert found["hang"].evidence["needs"] == ["nan"]
     assert re.search(r"still running after \d+ s of processor time, in mean of \S*hunted.py", found["hang"].detail)
+    assert "shrunk" not in found["hang"].detail
 
 
 def test_refusing_a_hostile_input_is_correct(hunt):
