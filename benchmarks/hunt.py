@@ -45,11 +45,13 @@ def findings(folder: Path) -> bool:
         found = failures(report)
         hunted_for = {key for key, known in known_findings().items() if known.is_hunted}
         missed = hunted_for - {key for one in found for key in one["evidence"].get("known", [])}
+        shown = {key for one in found if "reproducer" in one["evidence"] for key in one["evidence"].get("known", [])}
         new = [one["name"] for one in found if "known" not in one["evidence"]]
         bare = [one["name"] for one in found if "reproducer" not in one["evidence"]]
         print(f"seed {seed}: {seconds:.0f} s, {counted(report, 'rounds'):,} rounds, {len(found)} failures")
         print(f"  of {len(hunted_for)} findings, missed: {sorted(missed)}; new: {new}; no reproducer: {bare}")
-        is_met &= not missed
+        print(f"  findings with no reproducer at all: {sorted(hunted_for - shown)}")
+        is_met &= hunted_for <= shown
     return is_met
 
 
