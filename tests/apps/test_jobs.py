@@ -67,6 +67,7 @@ def test_other_recipes_pass(app, edits, said):
     assert said in remarks(record)
 
 
+@pytest.mark.slow
 def test_an_exported_job_with_an_aggregator_and_filters_of_its_own(app, tmp_path):
     source = edited_copy(NUMPY_JOB, tmp_path / "source", {"job.py": {"parts = {}": "parts = OWN_PARTS"}})
     subprocess.run([sys.executable, "-E", "job.py", "--export-to", tmp_path / "exported"], cwd=source, check=True)

@@ -69,7 +69,7 @@ def test_the_reference_raises_no_alarm_in_real_rounds_either(hunt):
         ("flwr_legacy", "adaptive_clipping", {"flower_clipping_wrong_way", "flower_scalar_not_clipped"}),
         ("nvflare", "fedavg", {"nvflare_zero_weight", "nvflare_float16_overflow"}),
         case("appfl", "appfl", "fedavg", {"appfl_buffers_unweighted", "appfl_tied_weights"}, slow=True),
-        case("pfl", "pfl", "local_dp", {"pfl_clipping_nan", "pfl_float32_updates"}),
+        case("pfl", "pfl", "local_dp", {"pfl_clipping_nan", "pfl_float32_updates"}, slow=True),
         case("fluke", "fluke", "fednova", {"fluke_integer_buffers", "fluke_weights_on_models"}, slow=True),
     ],
 )

@@ -134,6 +134,7 @@ def test_a_record_that_is_not_as_it_was_written_is_not_cached(cell, tmp_path, mo
     assert planned.stored() is None
 
 
+@pytest.mark.slow
 def test_a_kept_trace_gives_the_cells_own_verdict_again(tmp_path):
     config = write_config(tmp_path, strategy="fedprox", runs=["flwr"])
     assert command(tmp_path, "run", config).returncode == 0
@@ -148,6 +149,7 @@ def test_a_kept_trace_gives_the_cells_own_verdict_again(tmp_path):
     assert "trained with proximal_mu 0.1, not 0" in command(tmp_path, "audit", trace).stdout
 
 
+@pytest.mark.slow
 def test_snakemakes_own_options_work_and_lose_nothing(tmp_path):
     def run(*flags):
         done = snakemake(tmp_path, "--configfile", write_config(tmp_path, runs=RUNS), "--cores", 2, *flags)

@@ -59,6 +59,7 @@ def test_a_planted_fault_in_a_large_attacked_config_shrinks(tmp_path, fault):
     assert command(tmp_path, "diff", "reports/test_shrunk_1.yaml").returncode == 1
 
 
+@pytest.mark.slow
 def test_the_metamorphic_example_through_the_command_and_the_rule(tmp_path):
     assert command(tmp_path, "metamorphic", EXAMPLES / "metamorphic.yaml").returncode == 0
     file = tmp_path / "reports" / "relations_metamorphic.json"

@@ -95,9 +95,8 @@ def test_the_legacy_api_and_the_fedopt_recipe_give_the_same_bits_on_both_engines
     assert record.history == cell(framework, **keys).history
 
 
-@pytest.mark.parametrize(
-    "framework", ["flwr", *(pytest.param(one, marks=pytest.mark.slow) for one in ("flwr_legacy", "nvflare"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["flwr", "flwr_legacy", "nvflare"])
 def test_sampling_failures_and_evaluation_give_the_same_bits_on_both_engines(cell, framework):
     keys = {"num_clients": 5, "clients_per_round": 3, "num_rounds": 3, "failure_rate": 0.2, "metrics": ["federated"]}
     record = cell(framework, engine="simulator", **keys)
