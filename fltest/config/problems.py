@@ -60,12 +60,13 @@ def _reason(item: Any) -> str:
     return f"{item['msg'].replace('Input should', 'must')}, not {str(value)[:60]!r}"
 
 
-def combined_problems(config: Config) -> list[str]:
-    """Problems that no single value shows."""
+def combined_problems(config: Config, *, knows_dataset: bool = True) -> list[str]:
+    """Return the problems that no single value shows. Without the dataset, what can run on it is not judged."""
     space = Space(config)
     if too_large := space.size_problem():
         return [too_large]
-    problems = [*_misleading_names(config), *_clashes(space), *_broken_code(config), *_broken_relations(config)]
+    clashes, relations = (_clashes(space), _broken_relations(config)) if knows_dataset else ((), ())
+    problems = [*_misleading_names(config), *clashes, *_broken_code(config), *relations]
     return list(dict.fromkeys([*problems, *_wrong_run_config(config)]))
 
 
