@@ -59,7 +59,6 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 CODE_REFERENCE = r"^(.+\.py|[\w.]+):[^\W\d]\w*$"
-DATA_PATH = r"^(.+\.(npz|csv|CSV|tsv|parquet)|.*/.*)$"  # with a slash, it is a folder or on the hub
 
 
 def _fold(name: str) -> str:

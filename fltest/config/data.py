@@ -33,7 +33,7 @@ def source_of(spec: Any) -> Source:
         fields |= HUB_DATASETS.get(spec.dataset, {})
         if spec.dataset in HUB_DATASETS and (cache / spec.dataset).is_dir():
             fields["dataset"] = str((cache / spec.dataset).absolute())
-        fields |= {name: getattr(spec, name) for name in _COLUMNS if getattr(spec, name)}
+        fields |= {name: getattr(spec, name) for name in (*_COLUMNS, "dataset_subset") if getattr(spec, name)}
         fields |= {"task": spec.task, "split_seed": spec.partition_seed}
     model = spec.model_name if is_hub(spec.model_name) else None
     has_tokens = spec.tokenizer or (model and fields.get("input_column"))
@@ -65,6 +65,8 @@ def data_clashes(spec: RunSpec) -> Iterator[str]:
     for key in _COLUMNS:
         if getattr(spec, key) and key not in usable:
             yield f"{key}: it means nothing for dataset {name}; remove it"
+    if spec.dataset_subset and (is_arrays or is_table(name)) and not name.lower().endswith(".xlsx"):
+        yield f"dataset_subset: dataset {name} has no subsets or sheets; remove it"
     if is_natural and not facts.sites:
         yield f"data_distribution: natural needs a partition_column, or client_train in an .npz, and {name} has none"
     elif is_natural and spec.num_clients > facts.sites:

@@ -8,7 +8,6 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from fltest._base.model import (
     CODE_REFERENCE,
-    DATA_PATH,
     Count,
     Decay,
     Model,
@@ -20,7 +19,7 @@ from fltest._base.model import (
 )
 from fltest.config.backends import backend_named, has_engines
 from fltest.config.choices import AttackChoice, DefenseChoice, StrategyChoice, as_list
-from fltest.data.catalog import DATASETS, HUB_DATASETS, HUB_NAME, IMAGE_SIZE, is_hub
+from fltest.data.catalog import DATA_PATH, DATASETS, HUB_DATASETS, HUB_NAME, IMAGE_SIZE, is_hub
 
 MODELS = ("MLP", "LeNet", "ConvNet", "LeNetBN", "ResNet18")
 MODELS_WITH_BUFFERS = ("LeNetBN", "ResNet18")
@@ -106,11 +105,14 @@ class Knobs(Model):
         str,
         OneOf("dataset", [*DATASETS, *HUB_DATASETS], or_path=DATA_PATH),
         Knob(
-            f"{', '.join([*DATASETS, *HUB_DATASETS])}; a .npz, .csv or .parquet; hf:org/name or ./folder",
+            f"{', '.join([*DATASETS, *HUB_DATASETS])}; a .npz, .csv, .xlsx or .parquet; hf:org/name or ./folder",
             True,
             matters=_on_data,
         ),
     ] = "mnist"
+    dataset_subset: Annotated[
+        str | None, _if_set("dataset_subset", "a hub dataset's subset, or a workbook's sheet")
+    ] = None
     label_column: Annotated[str | None, _if_set("label_column", "of a table or a hub dataset")] = None
     partition_column: Annotated[str | None, _if_set("partition_column", "names each row's site")] = None
     feature_columns: Annotated[

@@ -6,9 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from fltest._base.model import Model
+
 IMAGE_SIZE = 32
 HUB_NAME = r"^hf:.*/.+$"
+TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".xlsm", ".ods", ".numbers")  # known only to say how to save them
+_SUFFIXES = "|".join(f"{suffix[1:]}|{suffix[1:].upper()}" for suffix in (*TABLES, *OTHER_SPREADSHEETS))
+DATA_PATH = rf"^(.+\.(npz|{_SUFFIXES})|.*/.*)$"  # with a slash, it is a folder or on the hub
 MODEL_FOLDER = "model"  # of a hub model, beside the arrays
+PADDING_FILE = "fltest_padding.json"  # in that folder: a `Padding`
 ARRAYS = ("x_train", "y_train", "x_test", "y_test")
 BUNDLED = "fashion_mnist_mini"
 BUNDLED_FILE = Path(__file__).parents[1] / "bundled" / f"{BUNDLED}.npz"
@@ -29,6 +36,13 @@ class Dataset:
     folder: str = ""
     # Published sums stand in for files not yet downloaded, so that a download changes no fingerprint.
     md5: dict[str, str] = field(default_factory=dict)
+
+
+class Padding(Model):
+    """How the rows of token ids are padded."""
+
+    token: int
+    is_at_end: bool  # then the same token inside a text is part of the text
 
 
 def _idx_files(*sums: str) -> dict[str, str]:

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import stable_hash
-from fltest.data.catalog import BUNDLED, BUNDLED_FILE, DATASETS, Dataset, is_hub
+from fltest.data.catalog import BUNDLED, BUNDLED_FILE, DATASETS, OTHER_SPREADSHEETS, TABLES, Dataset, is_hub
 from fltest.data.hub import revision_of
 from fltest.data.npz import load_npz
 from fltest.data.source import Loaded, Source
 
-TABLES = (".csv", ".tsv", ".parquet")
 _DESCRIBED: dict[tuple[Source, tuple[int, ...]], Dataset] = {}
 
 
@@ -29,6 +28,8 @@ def _files(source: Source) -> list[Path]:
     names = [source.dataset, *filter(None, [source.test_dataset])]
     if missing := [name for name in names if not source.path(name).is_file()]:
         raise FLTestError(f"{missing[0]} does not exist (paths are relative to the config)")
+    if others := [name for name in names if name.lower().endswith(OTHER_SPREADSHEETS)]:
+        raise FLTestError(f"{others[0]} is in a format that FLTest does not read; save it as .xlsx or as 'CSV UTF-8'")
     return list(map(source.path, names))
 
 

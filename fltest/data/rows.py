@@ -9,6 +9,7 @@ import pandas as pd
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_rng
 from fltest.data.catalog import Dataset
+from fltest.data.classes import may_be_codes, task_is_needed
 from fltest.data.source import Arrays, Loaded, Source
 
 TEST_SHARE = 0.2
@@ -54,12 +55,11 @@ def _is_regression(source: Source, labels: pd.Series) -> bool:
         return False
     if source.task or (count := labels.nunique()) <= 2:
         return source.task == "regression"
-    if (labels % 1).any():
-        return True
-    raise FLTestError(
-        f"{column} has {count:,} different whole numbers, which may be amounts or classes; "
-        "write `task: regression` or `task: classification`"
-    )
+    if not (labels % 1).any():
+        raise task_is_needed(f"{column} has {count:,} different whole numbers")
+    if may_be_codes(labels.to_numpy()):
+        raise task_is_needed(f"{column} has only {count:,} different numbers in {len(labels):,} rows")
+    return True
 
 
 def _drawn(owners: np.ndarray, seed: int) -> np.ndarray:

@@ -18,6 +18,7 @@ class Source(Model):
     dataset: str
     base_dir: str = ""
     cache: str = ""
+    dataset_subset: str | None = None
     test_dataset: str | None = None
     label_column: str | None = None
     partition_column: str | None = None
