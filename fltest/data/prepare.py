@@ -8,8 +8,8 @@ import numpy as np
 
 from fltest._base.errors import FLTestError
 from fltest._base.files import write_atomically
-from fltest.data.catalog import BUNDLED, DATASETS, MODEL_FOLDER, Dataset, channels_first
-from fltest.data.hub import folder_of
+from fltest.data.catalog import BUNDLED, DATASETS, MODEL_FOLDER, PADDING_FILE, Dataset, channels_first
+from fltest.data.hub import folder_of, padding_of
 from fltest.data.images import resized
 from fltest.data.loading import load
 from fltest.data.npz import are_pixels
@@ -37,6 +37,8 @@ def prepare(source: Source, folder: Path) -> None:
     if source.hub_model:
         origin = folder_of(source.hub_model, source, with_weights=True)
         shutil.copytree(origin, folder / MODEL_FOLDER, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        if not facts.has_images and (padding := padding_of(source, has_text=facts.has_text)):
+            write_atomically(folder / MODEL_FOLDER / PADDING_FILE, padding.model_dump_json().encode())
 
 
 def _from_torchvision(name: str, dataset: Dataset, root: Path) -> dict[str, np.ndarray]:

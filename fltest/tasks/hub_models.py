@@ -1,5 +1,6 @@
 """A hub model as a plain module, and LoRA adapters on any model. Their libraries are imported only when asked for."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 from torch import nn
 
 from fltest._base.errors import FLTestError
+from fltest.config.choices import as_list
 from fltest.config.knobs import Lora
 from fltest.config.spec import RunSpec
-from fltest.data.catalog import MODEL_FOLDER
+from fltest.data.catalog import MODEL_FOLDER, PADDING_FILE, Padding
+from fltest.data.hub import why_not_loaded
 
 
 class HubModel(nn.Module):
@@ -22,24 +25,53 @@ class HubModel(nn.Module):
         transformers.logging.disable_progress_bar()
         self._is_text = len(input_shape) == 1
         kind = "AutoModelForSequenceClassification" if self._is_text else "AutoModelForImageClassification"
-        self.hub = getattr(transformers, kind).from_pretrained(
-            folder / MODEL_FOLDER,
-            num_labels=spec.num_classes,
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            use_safetensors=True,  # a pickle could run code
-        )
-        config = self.hub.config
-        if self._is_text and config.pad_token_id is None:
-            config.pad_token_id = config.eos_token_id
+        try:
+            self.hub = getattr(transformers, kind).from_pretrained(
+                folder / MODEL_FOLDER,
+                num_labels=spec.num_classes,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                use_safetensors=True,  # a pickle could run code
+                trust_remote_code=False,
+            )
+        except (OSError, ValueError) as error:
+            raise FLTestError(f"{spec.model_name} cannot be loaded: {why_not_loaded(error)}") from None
+        if self._is_text:
+            config = self.hub.config.get_text_config()
+            self._padding = _padding(folder / MODEL_FOLDER / PADDING_FILE, config, spec.model_name)
+            # A decoder's head reads the last token that is not this one.
+            self.hub.config.pad_token_id = config.pad_token_id = self._padding.token
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """Padding that the whole batch shares is cut off."""
+        """Return the logits. Padding is masked, and what the whole batch shares of it is cut off."""
         if not self._is_text:
             return self.hub(pixel_values=x.expand(-1, self.hub.config.num_channels, -1, -1)).logits
-        mask = x != self.hub.config.pad_token_id
-        length = max(1, int(mask.any(dim=0).cumsum(0).argmax()) + 1)
-        return self.hub(input_ids=x[:, :length], attention_mask=mask[:, :length]).logits
+        mask = x != self._padding.token
+        if self._padding.is_at_end:
+            mask = mask.flip(1).cumsum(1).flip(1) > 0
+        mask[:, 0] |= ~mask.any(dim=1)  # an empty text needs one token to attend to
+        length = int(mask.any(dim=0).cumsum(0).argmax()) + 1
+        x, mask = x[:, :length], mask[:, :length]
+        if getattr(self.hub.config, "summary_type", None) == "last":  # XLNet reads the last place, so pad on the left
+            order = mask.int().argsort(dim=1, stable=True)
+            x, mask = x.gather(1, order), mask.gather(1, order)
+        return self.hub(input_ids=x, attention_mask=mask.long()).logits
+
+
+def _padding(file: Path, config: Any, name: str) -> Padding:
+    """Return the tokenizer's padding. Only where there is no tokenizer is the model's config asked."""
+    if file.exists():
+        padding = Padding.model_validate_json(file.read_bytes())
+    elif tokens := [one for key in ("pad_token_id", "eos_token_id") for one in as_list(getattr(config, key, None))]:
+        padding = Padding(token=tokens[0], is_at_end=False)
+    else:
+        raise FLTestError(f"{name} names no token for padding; set `pad_token_id` in its config.json")
+    if padding.token >= getattr(config, "vocab_size", math.inf):
+        raise FLTestError(
+            f"{name} knows {config.vocab_size:,} tokens, and the padding is token {padding.token:,}; "
+            "name a `tokenizer` that fits the model"
+        )
+    return padding
 
 
 def with_adapters(model: nn.Module, lora: Lora) -> nn.Module:
