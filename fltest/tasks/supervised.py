@@ -38,6 +38,7 @@ class SupervisedTask:
         self._side_by_side = SideBySide(spec, self._data, learner, new_learner) if is_captured else None
         self.initial, self.layout, self.warnings = learner.initial, learner.layout, learner.warnings
         self.tied_to: Mapping[str, str] = learner.tied_to
+        self.smallest_shard = min(map(len, self._data.indices))
         self._last_spread: tuple[object, Spread] | None = None
 
     def train(self, assignment: Assignment) -> Trained:

@@ -63,6 +63,16 @@ def sends_differences(spec: RunSpec) -> bool:
     return spec.transfer == "diff" or is_filtered or server_optimizer(spec) is not None
 
 
+def only_averages_by_weight(spec: RunSpec) -> bool:
+    """Return whether a reply's weight serves NVFlare's own mean and nothing else.
+
+    A privacy filter, a user's aggregator and FLTest's formula all read it as the number of examples.
+    """
+    strategy = spec.strategy.definition(spec.base_dir)
+    is_filtered = isinstance(strategy, PercentilePrivacy | SvtPrivacy)
+    return has_workflow(strategy) and not is_filtered and not spec.implementation
+
+
 def filters_for(strategy: Strategy) -> tuple[list[Component], list[Component]]:
     """NVFlare's filters of a training result: those on the site, and those on the server."""
     match strategy:

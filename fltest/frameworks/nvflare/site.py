@@ -13,7 +13,9 @@ from fltest._base.errors import PlannedFailureError
 from fltest._base.rounds import split_extras
 from fltest.federation.client import Client
 from fltest.federation.facade import Federation
+from fltest.frameworks.nvflare.catalog import only_averages_by_weight
 from fltest.strategies.scaffold import CONTROL, controls_of
+from fltest.tasks.supervised import SupervisedTask
 
 SETTINGS_KEY, EXTRAS_KEY, CLIENT_KEY = "fltest_settings", "fltest_extras", "fltest_client"
 FAILED_KEY, MISSHAPEN_KEY = "fltest_failed", "fltest_misshapen"
@@ -53,17 +55,34 @@ def serve_task(api: Any, federation: Federation, memories: dict[str, Weights]) -
         # An exception would end the script, and the job with it. The site's filter makes an error of this.
         api.send(FLModel(metrics={FAILED_KEY: 1}, meta={FAILED_KEY: True}))
         return
-    result = _result(index, sent, count, has_controls=bool(controls))
+    result = _result(index, sent, _weight(federation, count), has_controls=bool(controls))
     # The Client API refuses another shape, which would not stop a faulty site. The filter puts it back.
     if misshapen := [name for name, tensor in result.params.items() if tensor.shape != received[name].shape]:
         result.meta[MISSHAPEN_KEY] = {name: result.params.pop(name).numpy() for name in misshapen}
     api.send(result)
 
 
-def _result(index: int, sent: Weights, count: int, *, has_controls: bool) -> FLModel:
+def _weight(federation: Federation, count: int) -> float:
+    """Return the number that NVFlare is to weigh a reply of `count` examples by.
+
+    NVFlare's PyTorch clients send their steps, but the definitions weigh by examples. The example count gives that
+    mean, and its size does no harm unless the model is float16: NVFlare's sum would then overflow sooner than in a
+    job of its own. So such a model's counts are all turned into unrounded steps, which leaves the mean as it is.
+    """
+    cell, spec = federation._cell, federation.spec
+    # Only FLTest's own training has batches. A hunt's clients claim a weight, which is sent as it is.
+    if "float16" not in cell.shared.layout.dtypes.values() or not isinstance(cell.task, SupervisedTask):
+        return count
+    if not only_averages_by_weight(spec):
+        return count
+    # No job takes less than one step, and a weight below 1 would make small updates underflow.
+    return spec.client_epochs * count / min(spec.client_batch_size, cell.task.smallest_shard)
+
+
+def _result(index: int, sent: Weights, weight: float, *, has_controls: bool) -> FLModel:
     weights, extras = split_extras(sent)
     # NVFlare weights by this key whatever it counts, and silently by 1 without it.
-    meta: dict[str, Any] = {FLMetaKey.NUM_STEPS_CURRENT_ROUND: count, CLIENT_KEY: index}
+    meta: dict[str, Any] = {FLMetaKey.NUM_STEPS_CURRENT_ROUND: weight, CLIENT_KEY: index}
     meta |= {EXTRAS_KEY: {name: float(value) for name, value in extras.items()}} if extras else {}
     if has_controls:  # the definition's mean is a plain one
         meta = {FLMetaKey.NUM_STEPS_CURRENT_ROUND: 1, AlgorithmConstants.SCAFFOLD_CTRL_DIFF: controls_of(weights)}
