@@ -15,7 +15,7 @@ from fltest.records.reports import Outcome, RunResult
 from fltest.reporting.overview import printable
 from fltest.strategies import STRATEGIES
 from fltest.testing.hunts import hunt_of, needs_in_words
-from fltest.testing.known import known_findings
+from fltest.testing.known import Known, known_findings, strategy_name
 
 FOLDER = "reproducers"
 _EFFECTS = {
@@ -69,7 +69,19 @@ def _report(run: RunResult, failure: HuntFailure, outcome: Outcome, script: str)
     yield from _definition(run, failure)
     yield f"## Result\n\n    expected: {failure.reproducer.expected}\n    found:    {failure.reproducer.found}"
     yield f"## Effect on users\n\n{known[0].effect if known else _EFFECTS[failure.part]}"
+    if known:
+        yield from _root_cause(known[0], strategy_name(run))
     yield f"## To reproduce\n\n````python\n{script}````"
+
+
+def _root_cause(known: Known, strategy: str) -> Iterator[str]:
+    """Yield the section that names the framework's code, with what the framework itself says about it."""
+    cause = known.root_cause
+    yield f"## Root cause in {known.release} ({cause.verdict})"
+    yield f"{cause.summary} {cause.documented}".strip()
+    yield "\n".join(f"- `{place}`" for place in cause.code)
+    if preview := known.preview_under(strategy):
+        yield f"{preview.note} See <{preview.source}>."
 
 
 def _definition(run: RunResult, failure: HuntFailure) -> Iterator[str]:

@@ -191,7 +191,8 @@ def _print_known(console: Console, overview: Overview) -> None:
     """A line for each, so that a new failure stands out."""
     for known in known_findings().values():
         if shown := [one.evidence for one in overview.outcomes if known.id in one.evidence.get("known", [])]:
-            say(console, f"✗ {len(shown)} × {known.line}")
+            line = known.line(*(evidence.get("strategy", "") for evidence in shown))
+            say(console, f"✗ {len(shown)} × {line}")
             if file := next((evidence["reproducer"] for evidence in shown if "reproducer" in evidence), None):
                 say(console, _INDENT + file, "dim")
 

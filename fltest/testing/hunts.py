@@ -81,7 +81,7 @@ def _failure(run: RunResult, failure: HuntFailure, place: int) -> Outcome:
         failure.beside,
     ):
         evidence["known"] = [known.id]
-        lines.append(known.line)
+        lines.append(known.line(strategy_name(run)))
     elif failure.beside:
         lines.append(f"without that, the same scenario fails as {failure.beside}, so this may be the same fault")
     what = failure.cause + (f" with {'+'.join(failure.needs)}" if failure.is_vague and failure.needs else "")

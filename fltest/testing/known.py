@@ -15,10 +15,30 @@ KNOWN_FILE = Path(__file__).parents[1] / "bundled" / "findings.toml"
 _BLURRING = {"float16", "bfloat16", "float64", "tiny", "outlier"}
 
 
-class Known(Model):
-    """An entry of that file."""
+class RootCause(Model):
+    """One piece of a framework's code, or one decision, that one fix would mend. It explains one or more findings."""
 
     id: str
+    verdict: Literal["bug", "hazard", "documented choice", "unconfirmed bug"]
+    summary: str
+    code: list[str]  # each as file:function
+    documented: str = ""  # where the framework itself describes the choice
+
+
+class Preview(Model):
+    """A feature that its framework's own manual, at the address `source`, says is not finished."""
+
+    strategies: list[str]
+    note: str
+    source: str
+
+
+class Known(Model):
+    """A finding: one way in which a framework departs from a definition."""
+
+    id: str
+    root_cause: RootCause
+    preview: Preview | None = None
     release: str
     frameworks: list[str]
     strategies: list[str]
@@ -28,18 +48,29 @@ class Known(Model):
     is_hunted: bool = True
     where: str
     effect: str
-    verdict: Literal["bug", "hazard", "convention"]
 
-    @property
-    def line(self) -> str:
-        """As a report says it."""
-        return f"known in {self.release} ({self.id}, a {self.verdict}): {self.effect}"
+    def preview_under(self, *strategies: str) -> Preview | None:
+        """Return the finding's preview if one of these strategies uses it. Some findings also show elsewhere."""
+        return self.preview if self.preview and set(strategies) & set(self.preview.strategies) else None
+
+    def line(self, *strategies: str) -> str:
+        """Return the line that a report prints for the finding, when it was seen under these strategies."""
+        verdict, preview = self.root_cause.verdict, self.preview_under(*strategies)
+        article = "an" if verdict[0] in "aeiou" else "a"
+        note = f" {preview.note}" if preview else ""
+        return f"known in {self.release} ({self.id}, {article} {verdict}): {self.effect}{note}"
 
 
 @functools.cache
 def known_findings() -> dict[str, Known]:
-    """All of them, by id."""
-    return {key: Known(id=key, **entry) for key, entry in tomllib.loads(KNOWN_FILE.read_text("utf-8")).items()}
+    """Return all findings by id, each with its root cause."""
+    tables = tomllib.loads(KNOWN_FILE.read_text("utf-8"))
+    findings = {}
+    for key, entry in tables["findings"].items():
+        cause = RootCause(id=entry["root_cause"], **tables["root_causes"][entry["root_cause"]])
+        preview = Preview(**tables["previews"][entry["preview"]]) if "preview" in entry else None
+        findings[key] = Known(**entry | {"id": key, "root_cause": cause, "preview": preview})
+    return findings
 
 
 def strategy_name(run: RunResult) -> str:
@@ -74,6 +105,6 @@ def label_known(outcome: Outcome, run: RunResult) -> None:
     found = [find_known(run, finding) for finding in (run.audit.findings if run.audit else [])]
     found += [find_known(run, None, run.error)] if run.error else []
     entries = {known.id: known for known in found if known}
-    outcome.detail += "".join(f"\n{known.line}" for known in entries.values())
+    outcome.detail += "".join(f"\n{known.line(strategy_name(run))}" for known in entries.values())
     if found and all(found):
         outcome.evidence["known"] = list(entries)

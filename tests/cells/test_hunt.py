@@ -17,6 +17,7 @@ from fltest.records.reports import RunResult
 from fltest.reporting.reproducers import write_reproducers
 from fltest.strategies import STRATEGIES
 from fltest.testing.hunts import hunt_outcomes
+from fltest.testing.known import known_findings
 
 
 @pytest.fixture
@@ -80,6 +81,10 @@ def test_known_findings_are_found_labelled_and_reproduced_by_the_framework_alone
     outcome = known[min(findings)]
     assert (outcome.evidence["framework"], outcome.evidence["strategy"]) == (framework, strategy)
     assert "known in " in outcome.detail
+    report, cause = Path(outcome.evidence["bug_report"]).read_text(), known_findings()[min(findings)].root_cause
+    assert [text for text in (cause.verdict, cause.documented, *cause.code) if text not in report] == []
+    is_preview = strategy == "adaptive_clipping"
+    assert ("a preview" in outcome.detail, "a preview" in report) == (is_preview, is_preview)
     done = run_script(outcome)
     assert (done.returncode, [line.split(":")[0] for line in done.stdout.splitlines()]) == (1, ["expected", "found"])
     nodes = list(ast.walk(ast.parse(Path(outcome.evidence["reproducer"]).read_bytes())))

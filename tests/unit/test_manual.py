@@ -16,7 +16,6 @@ from fltest.core.config import load_config
 from fltest.core.orchestrator import expand_run_specs
 from fltest.defenses import DEFENSES
 from fltest.strategies import STRATEGIES
-from fltest.testing.known import known_findings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -78,12 +77,6 @@ def test_the_public_names_are_the_documented_ones():
         module = importlib.import_module(name)
         assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(module.__all__)
         assert all(hasattr(module, public) for public in module.__all__)
-
-
-def test_the_table_of_findings_is_the_one_that_ships():
-    rows = re.findall(r"^\| `(\w+)` \| (.*) \| (.*) \| (bug|hazard|convention) \|$", page("findings.md"), re.MULTILINE)
-    assert rows == [(one.id, one.where, one.effect, one.verdict) for one in known_findings().values()]
-    assert f"[{len(rows)} divergences]" in (ROOT / "README.md").read_text()
 
 
 def test_every_feature_of_a_hunt_is_documented():

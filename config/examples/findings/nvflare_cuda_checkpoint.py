@@ -1,4 +1,7 @@
-"""NVFlare alone: the device that a FedOpt job for the CPU loads its checkpoint on, where CUDA is present."""
+"""The device that NVFlare's FedOpt job for the CPU asks torch to load its checkpoint on.
+
+CUDA and the loading are mocked, so this does not confirm what happens on a machine with a GPU.
+"""
 
 import sys
 import tempfile

@@ -1,4 +1,4 @@
-# Only the simulator runs the recipe.
+# Unconfirmed: the probe only pretends that there is a GPU. Only the simulator runs the recipe.
 name: nvflare_cuda_checkpoint
 dataset: fashion_mnist_mini
 model_name: MLP
