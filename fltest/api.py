@@ -58,7 +58,9 @@ def run(
         plan = Plan(load_config(config), command, output)
     plan.check_runnable()
     if run_snakemake(Request(plan, quiet=True), Options(cores=cores, fresh=fresh)) == CANNOT_RUN:
-        raise FLTestError(f"{plan.config._source} could not run; the reason is on standard error")
+        runs = map(Judge(plan).result, plan.cells_for(*plan.kinds))
+        reason = next((run.error for run in runs if run.cannot_run), "the reason is on standard error")
+        raise FLTestError(f"{plan.config._source} could not run; {reason}")
     overview = Judge(plan).overview(*plan.kinds)
     return Result(overview.outcomes, list(overview.runs.values()), strict)
 

@@ -7,8 +7,10 @@ import shlex
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from fltest._base.errors import CANNOT_RUN, INTERRUPTED, FLTestError, plain_message
+from fltest._base.secrets import masked, secrets_in
 
 
 def _positive(text: str) -> int:
@@ -17,8 +19,13 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(masked(message))  # it quotes the words that it does not know
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser: argparse.ArgumentParser = _Parser(
         prog="fltest",
         description="Find bugs in federated-learning frameworks and in the code written on them.",
         epilog="Exit status: 0 when all pass, 1 when a cell or a check fails or a check judged nothing, "
@@ -99,8 +106,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    arguments = _parser().parse_args(argv)
-    arguments.words = shlex.join(["fltest", *(sys.argv[1:] if argv is None else argv)])
+    words = sys.argv[1:] if argv is None else argv
+    secrets = [secret for word in words for secret in secrets_in(word)]
+    arguments = _parser().parse_args(words)
+    arguments.words = shlex.join(["fltest", *(masked(word, secrets) for word in words)])
     module, _, function = arguments.handler.partition(":")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -111,5 +120,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CANNOT_RUN
     except (FLTestError, OSError) as error:
-        print(plain_message(error), file=sys.stderr)
+        print(masked(plain_message(error), secrets), file=sys.stderr)
         return CANNOT_RUN

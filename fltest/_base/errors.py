@@ -7,6 +7,12 @@ class FLTestError(Exception):
     """Something that the user can fix."""
 
 
+class CannotRunError(FLTestError):
+    """A user's code could not be tried, for a reason that says nothing against that code."""
+
+    cannot_run = True
+
+
 class PlannedFailureError(Exception):
     """A client fails because the config asks for it. The framework has to deal with that."""
 

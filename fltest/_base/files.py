@@ -1,6 +1,7 @@
 """Files that are either whole or absent."""
 
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -16,6 +17,17 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def copy_file(source: Path, target: Path, *, follows_link: bool = True) -> None:
+    """Copy a file with its mode and its times, in place of whatever `target` is."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        shutil.copy2(source, draft, follow_symlinks=follows_link)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def check_writable(folder: Path) -> None:

@@ -21,10 +21,16 @@ class Sources(NamedTuple):
     packages: set[str]
 
 
+def content_digest(content: bytes) -> str:
+    """Return what `file_digest` gives for a file with this content."""
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def file_digest(file: str | Path) -> str:
     """A short hash of a file's content, or "" if it is gone."""
     try:
-        return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
+        with Path(file).open("rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()[:16]
     except FileNotFoundError:
         return ""
 

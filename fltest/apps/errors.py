@@ -14,21 +14,30 @@ from typing import Any
 
 import psutil
 
-from fltest._base.errors import FLTestError
+from fltest._base.errors import CannotRunError, FLTestError
+from fltest._base.sources import is_installed
 from fltest.federation.status import CellStatus
 
-COPY_FOLDER = "app-copy"  # in the scratch folder; the app lies two folders below it
+APP_VARIABLE = "FLTEST_APP"  # the app's folder, for all processes of its cell
 STACKS_FILE = "stacks.txt"
 MISSING_PACKAGE = "install it, or name the app's own environment with --python (`python:` in a config)"
-# NVFlare runs a job's code from a folder named `custom` in its workspace.
-_OWN_FILE = re.compile(rf"/(?:{COPY_FOLDER}(?:/[^/]+){{3}}|(?:job|workspace)/.*?/custom)/(.+)$")
+_JOB_FILE = re.compile(r"/(?:job|workspace)/.*?/custom/(.+)$")  # NVFlare runs a copy of a job's code
 _FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
+_FLTEST = f"{Path(__file__).parents[1]}/"
+# NVFlare reports a failed import under several types of its own, and often only in its log.
+_LACKS_PACKAGE = re.compile(
+    r"No module named '[^']+'|cannot import name .* \(.*-packages/.*\)|\w*OptionalImportError.*"
+    r"|\w+Error: .*(is not installed|pip3? install).*"
+)
 
 
 def own_file(path: str) -> str | None:
     """The path as the user knows it, if the file is the app's."""
-    found = _OWN_FILE.search(path)
-    return found[1] if found and "-packages/" not in found[1] else None
+    if "-packages/" in path or path.startswith(_FLTEST) or is_installed(path):
+        return None
+    if (folder := os.environ.get(APP_VARIABLE)) and path.startswith(f"{folder}/"):
+        return path.removeprefix(f"{folder}/")
+    return found[1] if (found := _JOB_FILE.search(path)) else None
 
 
 def place_of(code: Any) -> str:
@@ -61,22 +70,37 @@ def describe_error(error: BaseException) -> str:
     text = f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError) and (file := own_file(error.filename or "")):
         lines, text = [f"{file}, line {error.lineno}"], f"SyntaxError: {error.msg}"
-    if isinstance(error, ModuleNotFoundError):
+    if _lacks_package(error):
         text += f"; {MISSING_PACKAGE}"
     innermost = traceback.extract_tb(error.__traceback__)[-1:]
-    if innermost and Path(innermost[0].filename).is_relative_to(Path(__file__).parents[1]):
+    if innermost and innermost[0].filename.startswith(_FLTEST):
         text += f" (in FLTest's own {Path(innermost[0].filename).name}, line {innermost[0].lineno})"
     return ": ".join([*lines[-1:], text])
 
 
-def last_logged_error(logs: Iterable[Path]) -> str | None:
-    """From the last traceback that has a line of the app's, for a crash that a framework only logged."""
-    for log in logs:
-        for block in reversed(log.read_text("utf-8", "replace").split("Traceback (most recent call last)")[1:]):
-            if (lines := own_lines(block)) and (error := re.search(r"\b\w*(Error|Exception)\b: .*", block)):
-                missing = f"; {MISSING_PACKAGE}" if error[0].startswith("ModuleNotFoundError") else ""
-                return f"{lines[-1]}: {error[0]}{missing}"
-    return None
+def _lacks_package(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, FLTestError):
+        return False
+    is_own = isinstance(error, ModuleNotFoundError) or _LACKS_PACKAGE.search(f"{type(error).__name__}: {error}")
+    return bool(is_own) or _lacks_package(error.__cause__)
+
+
+def note_error(status: CellStatus, error: BaseException, who: str = "") -> None:
+    """End the cell with this exception. `who` is the client that raised it, if one did."""
+    cannot_run = getattr(error, "cannot_run", False) or _lacks_package(error)
+    status.add_error(": ".join(filter(None, [who, describe_error(error)])), cannot_run=cannot_run)
+
+
+def last_logged_error(logs: Iterable[Path]) -> FLTestError | None:
+    """Find a crash that a framework only logged: the last with a line of the app's, or else a missing package."""
+    texts = [log.read_text("utf-8", "replace") for log in logs]
+    for block in (block for text in texts for block in reversed(text.split("Traceback (most recent call last)")[1:])):
+        if (lines := own_lines(block)) and (error := re.search(r"\b\w*(Error|Exception)\b: .*", block)):
+            if _LACKS_PACKAGE.search(error[0]):
+                return CannotRunError(f"{lines[-1]}: {error[0]}; {MISSING_PACKAGE}")
+            return FLTestError(f"{lines[-1]}: {error[0]}")
+    lacking = next(filter(None, map(_LACKS_PACKAGE.search, texts)), None)
+    return CannotRunError(f"{lacking[0]}; {MISSING_PACKAGE}") if lacking else None
 
 
 def allow_stack_dumps(scratch: Path) -> None:

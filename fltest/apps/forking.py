@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from fltest.apps.calls import ReplayError
 from fltest.apps.errors import describe_error
+from fltest.isolation.protection import NO_PROTECTION, allows_made_up_inputs, isolate_fork
 
 Value = TypeVar("Value")
 
@@ -17,12 +18,21 @@ def patience(seconds: float) -> float:
     return 60 + 20 * seconds
 
 
-def in_fork(work: Callable[[], Value], timeout: float) -> Value:
+def replay_in_fork(work: Callable[[], Value], timeout: float) -> Value:
+    """As `in_fork`, for work on made-up inputs: what it writes is thrown away, and it reaches no service."""
+    if not allows_made_up_inputs():
+        raise ReplayError(NO_PROTECTION)
+    return in_fork(work, timeout, isolate_fork)
+
+
+def in_fork(work: Callable[[], Value], timeout: float, prepare: Callable[[list[int]], None] | None = None) -> Value:
     """What `work` returns. Raises ReplayError if it raises, dies or takes too long."""
     reader, writer = Pipe(duplex=False)
     child = os.fork()
     if child == 0:
         try:
+            if prepare:
+                prepare([writer.fileno()])
             writer.send((work(), None))
         except BaseException as error:  # the app's code
             writer.send((None, describe_error(error)))

@@ -9,7 +9,7 @@ import numpy as np
 from fltest._base.arrays import Weights, flatten, is_finite, layout_problem, map_floats, update_of
 from fltest._base.rounds import Reply, Round
 from fltest.apps.calls import ReplayError
-from fltest.apps.forking import in_fork, patience
+from fltest.apps.forking import patience, replay_in_fork
 from fltest.apps.randomness import seed_globals
 from fltest.records.findings import Finding
 from fltest.strategies._precision import coarsest
@@ -69,7 +69,7 @@ class _Trial:
             seed_globals(seed)
             return self._aggregate(replies)
 
-        return in_fork(work, patience(0)) if self._laws.needs_copy else work()
+        return replay_in_fork(work, patience(0)) if self._laws.needs_copy else work()
 
     def _try(self, what: str, replies: Sequence[Reply]) -> Weights | None:
         try:

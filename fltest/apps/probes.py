@@ -16,6 +16,7 @@ from fltest.apps.prober import Prober, all_nan, distance
 from fltest.apps.settings import check_settings
 from fltest.apps.shards import check_example_count, check_own_data
 from fltest.apps.unsent import check_state_sent
+from fltest.isolation.protection import NO_PROTECTION, allows_made_up_inputs
 from fltest.records.findings import Check, Verdict
 
 UPDATE_SENT, MODEL_USED = "the update is sent", "the global model is used"
@@ -62,6 +63,8 @@ def _judged(check: Callable[[], Verdict]) -> Verdict:
 
 def _prober(clients: Clients, calls: Sequence[Call]) -> Prober:
     """On a light client of the second round, where state and a trained model show; else of the first."""
+    if not allows_made_up_inputs():
+        raise ReplayError(f"no probe was made: {NO_PROTECTION}")
     problem = "no client replied with floating-point arrays"
     for round in sorted({call.round for call in calls}, reverse=True):
         own = sorted((call for call in calls if call.round == round), key=lambda call: call.answer.weight or math.inf)

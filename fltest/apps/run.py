@@ -1,22 +1,24 @@
-"""An app's cell from its copy to its checks."""
+"""An app's cell from its start to its checks."""
 
 import importlib
-import os
 import sys
 import time
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fltest._base.errors import FLTestError
+from fltest._base.errors import CannotRunError, FLTestError
 from fltest.apps.calls import Call, Clients
 from fltest.apps.errors import allow_stack_dumps
+from fltest.apps.preloading import preload_torch
 from fltest.apps.privacy import Passage, check_privacy
 from fltest.apps.probes import probe_clients
-from fltest.apps.workspace import copy_app, note_outside_code, preload_torch, uses_torch
-from fltest.config.apps import RUNNERS, describe_app
+from fltest.config.apps import OLDEST_RELEASES, RUNNERS, App
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
+from fltest.isolation.downloads import note_responses
+from fltest.isolation.protection import allows_made_up_inputs, end_real_run
 
 
 class Recorded(NamedTuple):
@@ -28,25 +30,34 @@ class Recorded(NamedTuple):
     passages: Sequence[Passage]
 
 
-def run_app(job: Job, scratch: Path) -> None:
-    """Run the app, with its rounds audited as they end, and then check its clients."""
-    assert job.spec.app is not None
+def run_app(job: Job, app: App, scratch: Path) -> None:
+    """Run the app from the working folder, with its rounds audited as they end, and then check its clients."""
     status = CellStatus(scratch)
     allow_stack_dumps(scratch)
+    note_responses(scratch)
     sys.dont_write_bytecode, sys.argv = True, sys.argv[:1]
-    app = describe_app(job.spec.app, job.spec.base_dir)
-    app = app._replace(entry=copy_app(app.folder, scratch) / app.entry.name)
-    os.chdir(app.folder)
-    if uses_torch(app.folder):
+    if app.uses_torch:
         preload_torch()
-    recorded: Recorded = importlib.import_module(RUNNERS[app.framework]).run(job, app, scratch)
-    note_outside_code(status, scratch)
+    recorded: Recorded = _runner(app.framework).run(job, app, scratch)
     if not status.history():
         reasons = "".join(f"; {warning}" for warning in status.warnings())
         raise FLTestError(f"the app ended, and in no round did a client send a model{reasons}")
     if job.audit:
         start, audit = time.perf_counter(), status.audit()
+        if allows_made_up_inputs():
+            end_real_run()
         checks = list(probe_clients(recorded.clients, recorded.training, recorded.evaluations))
         audit.checks = [*checks, *audit.checks, *check_privacy(recorded.passages)]
         audit.seconds += time.perf_counter() - start
         status.save_audit(audit)
+
+
+def _runner(framework: str) -> Any:
+    """No code of the app's has run yet, so whatever fails here is the environment's."""
+    try:
+        return importlib.import_module(RUNNERS[framework])
+    except Exception as error:
+        raise CannotRunError(
+            f"FLTest cannot work with {framework} {metadata.version(framework)} in {sys.prefix} "
+            f"({type(error).__name__}: {error}); it audits apps on {framework} {OLDEST_RELEASES[framework]} or later"
+        ) from error

@@ -68,7 +68,21 @@ class TorchWatcher(ExitStack):
         self.enter_context(register_module_forward_hook(self._after_forward, always_call=True))
         self._note_calls("__init__", self._built)
         self._note_calls("__iter__", self._iterated)
+        self._load_without_workers()
         return self
+
+    def _load_without_workers(self) -> None:
+        """A worker hands its batches over through a socket, and a probe may connect to none."""
+        iterate = DataLoader.__iter__
+
+        def alone(loader: Any) -> Any:
+            if loader.num_workers:
+                loader.num_workers = loader.timeout = 0
+                if loader.worker_init_fn:
+                    loader.worker_init_fn(0)
+            return iterate(loader)
+
+        self.enter_context(patch.object(DataLoader, "__iter__", alone))
 
     def _note_calls(self, method: str, loaders: list[Any]) -> None:
         original = getattr(DataLoader, method)

@@ -37,6 +37,11 @@ def check_outcomes(runs: Sequence[RunResult], label: Callable[[dict[str, Any]], 
 
 
 def _outcome(run: RunResult, label: str) -> Outcome:
+    if run.cannot_run:
+        detail, ids = f"it could not run: {run.error}", {"run_ids": [run.run_id]}
+        return Outcome(
+            test_type="audit", name=f"{run.run_name} {label}", status="INCONCLUSIVE", detail=detail, evidence=ids
+        )
     audit = run.audit or Audit()
     evidence: dict[str, Any] = {
         "run_ids": [run.run_id],

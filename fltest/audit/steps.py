@@ -37,7 +37,7 @@ class Operands:
         columns |= {name: round.extra(name) for name in strategy.extra_names}
         moved = y + _WAYS * self.epsilon * (np.abs(x) + np.abs(y))
         self.values: dict[str, Any] = {name: column[:, None] for name, column in columns.items()}
-        self.values |= {"x": x, "y": moved, "d": moved, "n": len(y), "norm": self._norm}
+        self.values |= {"x": x, "y": moved, "d": moved, "n": len(y)}
         self._norms: list[tuple[np.ndarray, np.ndarray]] = []
         if any("norm(" in step.formula for step in strategy.steps()):
             names = round.layout.floats if strategy.clips else round.layout.trainable
@@ -53,7 +53,7 @@ class Operands:
         moved = np.abs(self.result - self.before)[self.is_known]
         return bool(moved.size and moved.max() < 100 * self.epsilon * np.abs(self.before[self.is_known]).max())
 
-    def _norm(self, values: np.ndarray) -> np.ndarray:
+    def norm(self, values: np.ndarray) -> np.ndarray:
         """Over the whole model, which is known for the updates, their mean and the models."""
         for sampled, norms in self._norms:
             if sampled.shape == values[0].shape and np.allclose(np.abs(values[0]), np.abs(sampled), equal_nan=True):
@@ -82,8 +82,12 @@ class StepSearch:
         self._findings: list[tuple[Finding, Finding]] = []  # each with a copy of what it said at first
 
     def __getstate__(self) -> dict[str, Any]:
-        """Running formulas cannot be pickled, so a resumed search that had begun names no step."""
-        return vars(self) | ({"_fitting": []} if self._fitting else {})
+        """Formulas are code, which a checkpoint does not hold. So a resumed search that had begun names no step."""
+        return vars(self) | {"_steps": (), "_fitting": None if self._fitting is None else []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._steps, self._fitting = tuple(self._strategy.steps()), None if self._fitting is None else []
 
     def look_at(self, round: Round, findings: Sequence[Finding], *, is_noisy: bool) -> None:
         """The next aggregation, and what was found wrong with it."""
@@ -127,7 +131,7 @@ class StepSearch:
 
 
 def _fits(change: Change, variables: dict[str, Any], operands: Operands) -> bool:
-    variables |= operands.values | {"t": variables["t"] + 1}
+    variables |= operands.values | {"t": variables["t"] + 1, "norm": operands.norm}
     try:
         exec(change.code, variables)  # made of FLTest's own formulas
         if "v" in variables and np.any(variables["v"] < 0):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
 from fltest._base import usercode
 from fltest._base.seeds import stable_hash
@@ -22,7 +22,7 @@ PACKAGE = Path(__file__).parents[1]
 # Source that every cell runs. Reading configs, checking and reporting are not here, so editing them trains nothing.
 SHARED_SOURCES = (
     *(f"{room}/*.py" for room in ("_base", "attacks", "audit", "cell", "defenses", "federation", "frameworks")),
-    *(f"{room}/*.py" for room in ("apps", "hunt", "records", "strategies", "tasks", "trace")),
+    *(f"{room}/*.py" for room in ("apps", "hunt", "isolation", "records", "strategies", "tasks", "trace")),
     *(f"config/{name}.py" for name in ("apps", "backends", "choices", "descriptor", "hunts", "job", "knobs", "spec")),
 )
 
@@ -32,7 +32,7 @@ class Environment(TypedDict):
 
     versions: dict[str, str]
     sources: dict[str, str]
-    installed: NotRequired[str]  # an earlier FLTest does not say
+    installed: str
 
 
 def _digest(files: Iterable[str]) -> str:

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from fltest._base import usercode
-from fltest._base.errors import INTERRUPTED, plain_message
+from fltest._base.errors import INTERRUPTED, CannotRunError, plain_message
 from fltest._base.files import write_atomically
-from fltest.apps.errors import ask_for_stacks, describe_error, dumped_line
+from fltest.apps.errors import ask_for_stacks, dumped_line, note_error
 from fltest.audit.attendance import missing_round
 from fltest.cell.edits import edited_file
+from fltest.cell.enclosure import Enclosure
 from fltest.cell.environment import installed_versions, versions_used
+from fltest.cell.log import log_to
 from fltest.cell.progress import CellProgress
 from fltest.cell.sandbox import enter_app_sandbox, enter_sandbox, make_scratch
 from fltest.cell.supervisor import Interrupted, supervise
@@ -25,16 +27,15 @@ from fltest.config.spec import effective_settings
 from fltest.federation.checkpoint import Checkpoint
 from fltest.federation.status import CellStatus
 from fltest.records.cells import (
-    ARRAYS_FOLDER,
     CHECKPOINT_FILE,
     FAILURE_FILE,
     KEPT_FOLDER,
     LOG_FILE,
     METRICS_FILE,
-    RECONSTRUCTION_FILE,
     SPEC_FILE,
     TRACE_FOLDER,
     CellRecord,
+    move_results,
 )
 from fltest.records.findings import Finding
 from fltest.records.stored import with_checksum
@@ -49,13 +50,12 @@ def run_cell(folder: Path, lifeline: Any = None) -> int:
     if lifeline is not None:
         with contextlib.suppress(PermissionError):
             os.setsid()  # so that a kill of the launcher's group leaves this process to clean up
-    scratch = None
     try:
         folder = folder.absolute()
-        _log_to(folder / LOG_FILE)
-        scratch = make_scratch()
-        record = _train(folder, scratch, lifeline)
-        _store(record, scratch, folder)
+        log_to(folder / LOG_FILE)
+        with contextlib.ExitStack() as scratches:
+            record, scratch = _run_attempts(folder, scratches, lifeline)
+            _store(record, scratch, folder)
         return 0 if record.status == "success" else FAILED
     except Interrupted:
         return INTERRUPTED
@@ -63,30 +63,43 @@ def run_cell(folder: Path, lifeline: Any = None) -> int:
         with contextlib.suppress(OSError):
             print(plain_message(error), file=sys.stderr)
         return OS_ERROR_BASE + error.errno if error.errno and error.errno < 55 else FAILED
-    finally:
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _log_to(file: Path) -> None:
-    with file.open("wb") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+def _run_attempts(folder: Path, scratches: contextlib.ExitStack, lifeline: Any) -> tuple[CellRecord, Path]:
+    """Return the record, and the scratch folder that holds what is to be kept."""
+    job = Job.with_secrets(folder)
+    for with_own_downloads in (True, False):
+        start, scratch = time.perf_counter(), make_scratch()
+        scratches.callback(shutil.rmtree, scratch, ignore_errors=True)
+        (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
+        (scratch / KEPT_FOLDER).mkdir()
+        status = CellStatus(scratch)
+        with Enclosure(job, folder, scratch, with_own_downloads=with_own_downloads) as enclosure:
+            error = _supervise(job, folder, scratch, status, enclosure, lifeline)
+        # An app that finds its download may take for granted what it once made of it, which was not kept.
+        if not (enclosure.has_own_downloads and status.error() and not status.history()):
+            break
+        print("it failed with the downloads of an earlier audit, so it starts again without them", flush=True)
+    record = _record(job, scratch, status, error, time.perf_counter() - start)
+    return enclosure.completed(record), scratch
 
 
-def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
-    start = time.perf_counter()
-    job = Job.model_validate_json((folder / SPEC_FILE).read_bytes())
-    (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
-    (scratch / KEPT_FOLDER).mkdir()
-    spec, status = job.spec, CellStatus(scratch)
+def _supervise(
+    job: Job, folder: Path, scratch: Path, status: CellStatus, enclosure: Enclosure, lifeline: Any
+) -> str | None:
+    spec = job.spec
     progress = CellProgress(folder, status, None if spec.app and "num_rounds" not in spec.stated else spec.num_rounds)
-    if spec.app:
-        work = partial(_work_on_app, job, scratch, status)
-        error = supervise(work, status, spec.timeout, lifeline, progress, ask_for_stacks)
-        error = f"{line}: {error}" if error and (line := dumped_line(scratch)) else error
-    else:
-        error = supervise(partial(_work, job, folder, scratch, status), status, spec.timeout, lifeline, progress)
+    if not spec.app:
+        return supervise(
+            partial(_work, job, folder, scratch, status, enclosure), status, spec.timeout, lifeline, progress
+        )
+    work = partial(_work_on_app, job, scratch, status, enclosure)
+    error = supervise(work, status, spec.timeout, lifeline, progress, ask_for_stacks)
+    return f"{line}: {error}" if error and (line := dumped_line(scratch)) else error
+
+
+def _record(job: Job, scratch: Path, status: CellStatus, error: str | None, seconds: float) -> CellRecord:
+    spec = job.spec
     if edited := edited_file(job):
         error = f"{edited} was edited while the grid was running; run it again"
     stopped = error if error and job.audit and status.is_stop(error) else None
@@ -125,20 +138,21 @@ def _train(folder: Path, scratch: Path, lifeline: Any) -> CellRecord:
         status="failed" if error else "success",
         error=error,
         stopped=stopped,
-        duration_seconds=round(time.perf_counter() - start, 3),
+        cannot_run=bool(error) and status.cannot_run(),
+        duration_seconds=round(seconds, 3),
         params=params,
         versions=versions_used(spec, installed_versions()),
         hash_seed=os.environ.get("PYTHONHASHSEED"),
         final=history.get(rounds, {}),
         history=history,
         audit=audit,
-        imported=status.imported(),
     )
 
 
-def _work(job: Job, folder: Path, scratch: Path, status: CellStatus) -> None:
+def _work(job: Job, folder: Path, scratch: Path, status: CellStatus, enclosure: Enclosure) -> None:
     try:
         enter_sandbox(scratch, job.spec.device)
+        enclosure.enter()
         if job.spec.hunt:
             from fltest.hunt.run import run_hunt
 
@@ -146,7 +160,7 @@ def _work(job: Job, folder: Path, scratch: Path, status: CellStatus) -> None:
         from fltest.federation.facade import run_backend  # torch, unless the process is warm
         from fltest.federation.on_disk import CellContext
 
-        checkpoint = Checkpoint(folder / CHECKPOINT_FILE, scratch, job.spec.base_dir, partial(edited_file, job))
+        checkpoint = Checkpoint(folder / CHECKPOINT_FILE, scratch, job.spec, partial(edited_file, job))
         context = CellContext(scratch, None if job.keep_trace else checkpoint)  # which holds no past round's arrays
         with context.recording_errors():
             context.start_trace()  # bad data or a bad model fails here, before a simulator starts
@@ -155,28 +169,25 @@ def _work(job: Job, folder: Path, scratch: Path, status: CellStatus) -> None:
         if status.error() is None:
             traceback.print_exc()
             files = [Path(file) for file in job.user_files]
-            status.add_error(usercode.describe(error, files))
+            status.add_error(usercode.describe(error, files), cannot_run=isinstance(error, CannotRunError))
 
 
-def _work_on_app(job: Job, scratch: Path, status: CellStatus) -> None:
+def _work_on_app(job: Job, scratch: Path, status: CellStatus, enclosure: Enclosure) -> None:
     try:
         enter_app_sandbox(scratch)
+        enclosure.enter()
         from fltest.apps.run import run_app
 
-        run_app(job, scratch)
+        assert enclosure.app
+        run_app(job, enclosure.app, scratch)
     except BaseException as error:
         traceback.print_exc()
-        status.add_error(describe_error(error))
+        note_error(status, error)
 
 
 def _store(record: CellRecord, scratch: Path, folder: Path) -> None:
     """The record goes last: once it is there, the cell is whole."""
-    for name in (ARRAYS_FOLDER, TRACE_FOLDER):
-        shutil.rmtree(folder / name, ignore_errors=True)
-    for name in (METRICS_FILE, FAILURE_FILE, RECONSTRUCTION_FILE):
-        (folder / name).unlink(missing_ok=True)
-    for kept in (scratch / KEPT_FOLDER).iterdir():
-        shutil.move(kept, folder)
+    move_results(scratch / KEPT_FOLDER, folder)
     name = METRICS_FILE if record.status == "success" else FAILURE_FILE
     write_atomically(folder / name, with_checksum(record))
     if record.status == "success":

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ from fltest.cell.progress import CellProgress
 from fltest.federation.status import CellStatus
 
 POLL_SECONDS = 0.25
+HANG_ROUNDS, HANG_SECONDS = 5, 2  # a round has hung if it has taken that many times the longest, and that long
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -47,7 +49,7 @@ def supervise(
     os.close(ending)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, frame: stop_signals.append(received))
-    deadline = time.monotonic() + timeout
+    began, deadline = time.time(), time.monotonic() + timeout
     try:
         while True:
             ready = wait([ended] if lifeline is None else [ended, lifeline], POLL_SECONDS)
@@ -62,11 +64,23 @@ def supervise(
             if time.monotonic() > deadline:
                 if on_timeout:
                     on_timeout(status, worker)
-                stuck = [f"; client {client} hung in round {round}" for _, client, round in status.busy_clients()]
-                return f"timed out after {timeout:g} s{''.join(stuck[:3])} (see the `timeout` key)"
+                return f"timed out after {timeout:g} s{_how_far(status, began)} (see the `timeout` key)"
     finally:
         _end_descendants(worker)
         progress.close()
+
+
+def _how_far(status: CellStatus, began: float) -> str:
+    """A cell that is only long must not be called hung, so that word needs finished rounds to compare with."""
+    ends, now = [began, *status.round_ends()], time.time()
+    busy = ", ".join(dict.fromkeys(str(client) for _, client, _ in status.busy_clients()[:3]))
+    where = f"round {len(ends)}" + (f", at client {busy}" if busy else "")
+    if len(ends) == 1:
+        return f" in {where}; no round had ended, so it is slow or stuck"
+    waited, longest = now - ends[-1], max(later - earlier for earlier, later in itertools.pairwise(ends))
+    if waited > max(HANG_SECONDS, HANG_ROUNDS * longest):
+        return f"; it hung in {where}, for {waited:.0f} s, where no earlier round took over {longest:.2g} s"
+    return f" in {where}; it was still making progress, so give it more time"
 
 
 def _work_and_exit(work: Callable[[], None]) -> None:

@@ -33,7 +33,7 @@ def plan(arguments: Namespace) -> int:
     """Print the grid, and which cells are cached."""
     planned, console = plan_of(arguments, "all"), make_console()
     cells = planned.cells_for(*planned.kinds)
-    cached = {cell.folder for cell in cells if cell.stored()}
+    cached = {cell.folder for cell in cells if cell.is_cached()}
     firsts = [cell for cell in cells if not cell.repeat]
     shown = firsts if arguments.verbose else firsts[-MAX_ROWS:]
     rows = [[cell.spec.run_name, cell.spec.run_id, "cached" if cell.folder in cached else "to train"] for cell in shown]

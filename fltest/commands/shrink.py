@@ -3,18 +3,16 @@
 import shlex
 from argparse import Namespace
 from dataclasses import replace
-from pathlib import Path
 
 import yaml
 
 from fltest._base.errors import ConfigError
-from fltest._base.files import write_atomically
 from fltest.commands.check import options_of, plan_of
 from fltest.pipeline.invoke import train
 from fltest.pipeline.judge import Judge
 from fltest.reporting.overview import printable
 from fltest.reporting.terminal import make_console, say
-from fltest.shrinking.reproducers import reproduce
+from fltest.shrinking.reproducers import SHRUNK_GROUP, reproduce
 from fltest.shrinking.search import Shrinker, distinct_failures
 
 
@@ -43,13 +41,13 @@ def shrink(arguments: Namespace) -> int:
         )
         shrinker = Shrinker(plan, failure, arguments.budget, replace(options, fresh=False), verbose=arguments.verbose)
         smallest = shrinker.shrink(case)
-        file = Path(arguments.output, f"{config.name}_shrunk_{number}.yaml")
+        file = plan.reports.free_path(f"{plan.stem}_shrunk_{number}", ".yaml")
         runs = [Judge(plan).result(cell) for cell in plan.grid if cell.spec.run_id in failure.evidence["run_ids"]]
         versions = sorted({f"{name} {version}" for run in runs for name, version in run.versions.items()})
         notes = [*printable(shrinker.failure.detail).splitlines(), f"with {', '.join(versions)}"]
         data = smallest.standalone(file.stem, config._base_dir, file.parent)
         text = "".join(f"# {note}\n" for note in notes) + yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
-        write_atomically(file, text)
+        plan.reports.write(file, text, SHRUNK_GROUP)
         say(console, text.rstrip())
         spent = "; the budget ran out, so it may shrink further" if shrinker.is_spent else ""
         say(console, f"{shrinker.tried} candidates{spent}. Reproduce it with: fltest diff {shlex.quote(str(file))}")

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 from fltest._base.errors import FLTestError
 from fltest._base.model import suggest
+from fltest._base.secrets import shown_value
 
 Scalar = bool | int | float | str
 APP_KNOBS = ("num_clients", "num_rounds", "strategy", "seed", "timeout")  # the rest is the app's own business
 RUN_CONFIG = "run_config."  # before an app's own key, where it stands beside the knobs
 DEFAULT_NODES = 2  # as in both frameworks' own simulations
 RUNNERS = {"flwr": "fltest.frameworks.flower.app.run", "nvflare": "fltest.frameworks.nvflare.job.run"}
+OLDEST_RELEASES = {"flwr": "1.17", "nvflare": "2.9"}
 _ENTRIES = ("pyproject.toml", "meta.json", "job.py")
 _NOT_THE_APPS = {".git", ".hg", ".snakemake", "__pycache__", ".ipynb_checkpoints", ".DS_Store"}
 
@@ -27,9 +29,10 @@ class App(NamedTuple):
 
     entry: Path
     framework: str
-    components: tuple[str, ...] = ()  # Flower's ServerApp and ClientApp
+    components: tuple[str, ...] = ()  # Flower's ServerApp and ClientApp, or the folders of an exported job's apps
     run_config: Mapping[str, Scalar] | None = None  # None where it is not declared
     nodes: int | None = None
+    uses_torch: bool = False  # known only once its cell has begun
 
     @property
     def folder(self) -> Path:
@@ -107,7 +110,7 @@ def _job(entry: Path, meta: Any) -> App:
             raise ValueError(f"deploy_map: {name} must have a list of sites")
         if name not in os.listdir(entry.parent) or not any((entry.parent / name).glob("config/config_fed_*")):  # noqa: PTH208
             raise ValueError(f"deploy_map names {name}, and there is no {name}/config/config_fed_… beside it")
-    return App(entry, "nvflare")
+    return App(entry, "nvflare", tuple(deploy_map))
 
 
 def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -141,7 +144,7 @@ def _like(default: Scalar, key: str, text: str) -> Scalar:
         with contextlib.suppress(ValueError, OverflowError):
             if math.isfinite(kind(text)):
                 return kind(text)
-    raise FLTestError(f"run_config: {key} must be a number, not '{text}'")
+    raise FLTestError(f"run_config: {key} must be a number, not '{shown_value(key, text) or text}'")
 
 
 def app_files(folder: Path) -> Iterator[Path]:

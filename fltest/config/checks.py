@@ -121,7 +121,7 @@ class Expected(Model):
     framework: Framework
     strategy: Annotated[str, OneOf("strategy", STRATEGIES)]
     reason: Annotated[str, Field(min_length=1)]
-    cause: str | None = None
+    cause: Annotated[str, Field(min_length=1)]
 
 
 class Testing(Block):

@@ -7,6 +7,7 @@ from typing import Any
 
 from fltest._base.errors import FLTestError
 from fltest._base.hooks import RunFacts
+from fltest._base.secrets import shown_value
 from fltest.attacks.colluding import Colluding
 from fltest.config.apps import APP_KNOBS, DEFAULT_NODES, RUN_CONFIG, app_name, describe_app, typed_run_config
 from fltest.config.backends import backend_named, backends
@@ -98,6 +99,8 @@ def _app_spec(config: Config, run_name: str, run: Run, knobs: dict[str, Any]) ->
         raise FLTestError(f"{idle[0]}: it has no effect on the app {run.app}; set the app's own keys with run_config")
     texts = {name.removeprefix(RUN_CONFIG): text for name, text in knobs.items() if name.startswith(RUN_CONFIG)}
     stated = {name: knobs[name] for name in APP_KNOBS if name in knobs}
+    settings = dict(sorted(typed_run_config(app, texts).items()))
+    masks = {key: mask for key, value in settings.items() if (mask := shown_value(key, value))}
     return RunSpec(
         **{"num_clients": app.nodes or DEFAULT_NODES, **stated},
         framework=app.framework,
@@ -105,7 +108,8 @@ def _app_spec(config: Config, run_name: str, run: Run, knobs: dict[str, Any]) ->
         run_name=run_name,
         python=run.python,
         app=os.path.normpath(run.app),
-        run_config=tuple(sorted(typed_run_config(app, texts).items())),
+        run_config=tuple((settings | masks).items()),
+        secrets=tuple((key, settings[key]) for key in masks),
         stated=tuple(stated),
         channels=0,
         num_classes=0,

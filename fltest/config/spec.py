@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from pydantic import Field
+
 from fltest._base import usercode
 from fltest._base.seeds import stable_hash
 from fltest.config.apps import RUN_CONFIG, RUNNERS, Scalar
@@ -22,7 +24,8 @@ class RunSpec(Knobs):
     python: str | None = None
     implementation: str | None = None
     app: str | None = None  # a user's own, in place of FLTest's task
-    run_config: tuple[tuple[str, Scalar], ...] = ()
+    run_config: tuple[tuple[str, Scalar], ...] = ()  # with its secrets masked
+    secrets: tuple[tuple[str, Scalar], ...] = Field((), exclude=True, repr=False)  # those entries as the app gets them
     stated: tuple[str, ...] = ()  # the knobs that the config sets for an app, which otherwise keeps its own
     hunt: Hunt | None = None  # synthetic rounds, in place of FLTest's task
     channels: int
@@ -71,6 +74,16 @@ def code_references(spec: RunSpec) -> list[str]:
     names = [spec.framework, spec.model_name, spec.implementation or "", spec.task or "", spec.loss_fn, *spec.metrics]
     names += [entry.name for entry in (spec.strategy, *spec.attacks, *spec.defenses)]
     return [name for name in names if usercode.is_reference(name)]
+
+
+def runs_users_code(spec: RunSpec) -> bool:
+    """Whether the cell runs code that may read any file. A planted fault is FLTest's own."""
+    return bool(spec.app) or any(not name.startswith("fltest.") for name in code_references(spec))
+
+
+def app_settings(spec: RunSpec) -> dict[str, Scalar]:
+    """Return the run config as the app gets it, with its secrets."""
+    return dict(spec.run_config) | dict(spec.secrets)
 
 
 def engine_name(spec: RunSpec) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fltest._base.errors import FLTestError
 from fltest._base.model import suggest
+from fltest._base.secrets import shown_value
 from fltest.config.apps import RUN_CONFIG
 from fltest.config.checks import Relation
 from fltest.config.choices import with_types
@@ -60,6 +61,8 @@ def _change(knobs: dict[str, Any], parameter: str, text: Any) -> tuple[Any, dict
         return value, {parameter: value}
     if parameter.startswith(RUN_CONFIG):
         value = with_types(text)
+        if mask := shown_value(parameter, text):
+            return mask, {parameter: str(text)}
         return value if isinstance(value, int | float) else str(text), {parameter: str(text)}
     owner, _, name = parameter.partition(".")
     key = {"attack": "attacks", "defense": "defenses", "strategy": "strategy"}.get(owner)

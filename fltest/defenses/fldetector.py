@@ -1,8 +1,7 @@
 """FLDetector (Zhang et al. 2022, algorithms 1 to 3): attackers' updates do not follow from their last ones."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 
@@ -69,7 +68,7 @@ class Detection:
         self._params, self._rng = params, rng
         self._models: deque[np.ndarray] = deque(maxlen=params.window_size + 2)
         self._updates: Mapping[int, np.ndarray] = {}
-        self._distances: dict[int, deque[float]] = defaultdict(partial(deque, maxlen=params.window_size))
+        self._distances: dict[int, deque[float]] = {}
 
     def look_at(self, round: int, model: np.ndarray, updates: Mapping[int, np.ndarray]) -> None:
         """Take in the model that went out, and each client's gradient: that model less its own."""
@@ -83,7 +82,7 @@ class Detection:
             if not np.isfinite(distances).all():
                 distances = 1.0 * ~np.isfinite(distances)
             for client, distance in zip(known, distances / (distances.sum() or 1), strict=True):
-                self._distances[client].append(distance)
+                self._distances.setdefault(client, deque(maxlen=self._params.window_size)).append(distance)
         self._updates = updates
         if round >= self._params.start_round and self._distances:
             scores = np.array([np.mean(some) for some in self._distances.values()])

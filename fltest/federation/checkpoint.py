@@ -1,65 +1,95 @@
-"""What lets a long cell on the reference go on from its last finished round."""
+"""What lets a long cell on the reference go on from its last finished round.
+
+It lies in `results/`, which teams share and CI restores, so it holds only JSON and plain arrays.
+"""
 
 import json
-import pickle
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fltest._base.sources import file_digest
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from fltest._base import usercode
+from fltest._base.rounds import Layout
+from fltest.audit.auditor import Auditor
+from fltest.audit.delivery import DeliveryCheck
+from fltest.audit.lineage import Lineage
+from fltest.audit.sample import Sample
+from fltest.audit.sampling import SamplingCheck
+from fltest.audit.steps import Operands, StepSearch
+from fltest.audit.warnings import Warnings
+from fltest.config.spec import RunSpec
+from fltest.defenses.fldetector import Detection, FLDetector
+from fltest.federation.detection import Detector
+from fltest.federation.formula import FormulaAggregator
+from fltest.federation.plain_state import Decoder, Encoder
+from fltest.federation.server import Memory
 from fltest.records.cells import KEPT_FOLDER
+from fltest.records.findings import Audit, Finding
+from fltest.strategies.adaptive_clipping import Followed
+from fltest.trace.format import Header
 
 FIRST_SECONDS = 3  # a cell that ends sooner stores nothing
 MOST_SHARE = 0.05  # of a cell's time
-_PLACES = ("clients", "rounds", "warnings", "imported", KEPT_FOLDER, "audit.json")
-_STATE = "state.pickle"
+_PLACES = ("clients", "rounds", "warnings", KEPT_FOLDER, "audit.json")
+_STATE, _ARRAYS = "state.json", "arrays.safetensors"
+# None of these runs or loads what one of its attributes names. A strategy may, so it is never read from the file.
+_CLASSES = (
+    *(Audit, Auditor, DeliveryCheck, Finding, Lineage, Operands, Sample, SamplingCheck, StepSearch, Warnings),
+    *(Detection, Detector, FLDetector, FormulaAggregator, Followed, Header, Layout, Memory),
+)
 
 
 class Checkpoint:
     """A zip file of the server's objects and of the scratch folder's records. Its cell's fingerprint vouches for it."""
 
-    def __init__(self, file: Path, scratch: Path, base_dir: str, is_edited: Callable[[], object]) -> None:
-        self._file, self._scratch, self._base_dir, self._is_edited = file, scratch, base_dir, is_edited
+    def __init__(self, file: Path, scratch: Path, spec: RunSpec, is_edited: Callable[[], object]) -> None:
+        self._file, self._scratch, self._spec, self._is_edited = file, scratch, spec, is_edited
         self._due = time.monotonic() + FIRST_SECONDS
+
+    def _known(self) -> tuple[Mapping[str, type], Mapping[str, object]]:
+        spec, classes = self._spec, {kind.__name__: kind for kind in _CLASSES}
+        if usercode.is_reference(spec.strategy.name):
+            classes["the user's formula"] = usercode.load(spec.strategy.name, spec.base_dir)
+        return classes, {"spec": spec, "strategy": spec.strategy.definition(spec.base_dir)}
 
     def save(self, state: Any) -> None:
         """Between rounds, if one is due. A cell that cannot store one goes on without."""
         if (start := time.monotonic()) < self._due or self._is_edited():
             return
-        draft = self._file.with_suffix(".partial")
+        draft, encoder = self._file.with_suffix(".partial"), Encoder(*self._known())
         try:
             with zipfile.ZipFile(draft, "w") as archive:
-                with archive.open(_STATE, "w", force_zip64=True) as entry:
-                    pickle.dump(state, entry)
+                archive.writestr(_STATE, json.dumps(encoder.encode(state)))
+                archive.writestr(_ARRAYS, save({str(at): array for at, array in enumerate(encoder.arrays)}))
                 for place in map(self._scratch.joinpath, _PLACES):
                     for file in filter(Path.is_file, [place, *place.rglob("*")]):
                         archive.write(file, file.relative_to(self._scratch))
             draft.replace(self._file)
             self._due = start + (time.monotonic() - start) / MOST_SHARE
-        except (
-            OSError,
-            pickle.PicklingError,
-            AttributeError,
-            TypeError,
-        ) as error:  # a user's formula may hold anything
+        except (OSError, TypeError, RecursionError, SafetensorError) as error:  # a user's formula may hold anything
             print(f"no checkpoint can be stored, so this cell would start again: {error}", flush=True)
             draft.unlink(missing_ok=True)
             self._due = float("inf")
 
     def restore(self) -> Any:
-        """What was saved, with the records back in the scratch folder; None without a whole and current one."""
+        """What was saved, with the records back in the scratch folder; None without a whole one."""
         try:
             with zipfile.ZipFile(self._file) as archive:
-                names = [name for name in archive.namelist() if name != _STATE]
                 if archive.testzip():
                     return None
-                imported = (json.loads(archive.read(name)) for name in names if name.startswith("imported/"))
-                if any(file_digest(Path(self._base_dir, name)) != digest for name, digest in imported):
-                    return None
-                state = pickle.loads(archive.read(_STATE))
-                archive.extractall(self._scratch, names)
-        except (FileNotFoundError, zipfile.BadZipFile, ImportError):
+                arrays = load(archive.read(_ARRAYS))
+                decoder = Decoder(*self._known(), lambda at: arrays[str(at)])
+                state = decoder.decode(json.loads(archive.read(_STATE)))
+                archive.extractall(self._scratch, [name for name in archive.namelist() if _is_record(Path(name))])
+        except (FileNotFoundError, zipfile.BadZipFile, SafetensorError, LookupError, ValueError, TypeError):
             return None
         return state
+
+
+def _is_record(name: Path) -> bool:
+    return name.parts[0] in _PLACES and ".." not in name.parts

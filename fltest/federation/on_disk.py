@@ -21,7 +21,6 @@ from fltest.federation.context import Context
 from fltest.federation.detection import Detector
 from fltest.federation.devices import watch_cuda
 from fltest.federation.formula import FormulaAggregator
-from fltest.federation.imports import ImportWatcher
 from fltest.federation.server import RoundCloser
 from fltest.federation.status import CellStatus
 from fltest.records.cells import KEPT_FOLDER, SPEC_FILE, TRACE_FOLDER, Metrics
@@ -41,7 +40,6 @@ class CellContext(Context):
         self._job = Job.model_validate_json((scratch / SPEC_FILE).read_bytes())
         super().__init__(self._job.spec, scratch)
         self._status = CellStatus(scratch)
-        self._imports = ImportWatcher(self._job, scratch)
         if self.spec.device == "cpu":
             watch_cuda(self._status, probe=self.spec.cuda_probe)
 
@@ -91,8 +89,6 @@ class CellContext(Context):
     def resumed(self, aggregator: FormulaAggregator) -> FormulaAggregator:
         if not self._checkpoint:
             return aggregator
-        if usercode.is_reference(self.spec.strategy.name):  # its objects are in the checkpoint
-            usercode.load(self.spec.strategy.name, self.spec.base_dir)
         if saved := self._checkpoint.restore():
             aggregator, self._closer.memory, self._detector = saved
             print(f"going on after round {self.open_round() - 1}, from the checkpoint", flush=True)
@@ -115,8 +111,6 @@ class CellContext(Context):
     def recording_errors(self, where: str = "") -> Iterator[None]:
         try:
             yield
-            for name, digest in self._imports.new_files():
-                self._status.add_imported(name, digest)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             files = [usercode.locate(name, self.spec.base_dir) for name in code_references(self.spec)]

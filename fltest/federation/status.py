@@ -45,6 +45,10 @@ class CellStatus:
         """Close a round."""
         write_atomically(self._rounds / f"{round}.json", json.dumps(metrics))
 
+    def round_ends(self) -> list[float]:
+        """Return the times at which the finished rounds ended, in order."""
+        return sorted(file.stat().st_mtime for file in self._rounds.glob("*.json"))
+
     def history(self) -> dict[int, Metrics]:
         """The metrics of each finished round."""
         rounds = {int(file.stem): json.loads(file.read_bytes()) for file in self._rounds.glob("*.json")}
@@ -76,16 +80,10 @@ class CellStatus:
         file = self._folder / "params.json"
         return json.loads(file.read_bytes()) if file.exists() else {}
 
-    def add_imported(self, name: str, digest: str) -> None:
-        """Note a file that ran."""
-        write_atomically(self._folder / "imported" / stable_hash(name), json.dumps([name, digest]))
-
-    def imported(self) -> dict[str, str]:
-        """The digest of each."""
-        return dict(sorted(json.loads(file.read_bytes()) for file in self._folder.glob("imported/[!.]*")))
-
-    def add_error(self, message: str) -> None:
+    def add_error(self, message: str, *, cannot_run: bool = False) -> None:
         """The first error is the cause, and stays. A link is made whole or not at all."""
+        if cannot_run:
+            write_atomically(self._folder / "cannot run" / stable_hash(message), "")
         draft = self._folder / f"{uuid.uuid4().hex}.error"
         draft.write_text(message, "utf-8", "replace")
         with suppress(FileExistsError):
@@ -95,6 +93,10 @@ class CellStatus:
         """The first error, if any."""
         file = self._folder / "error"
         return file.read_text("utf-8") if file.exists() else None
+
+    def cannot_run(self) -> bool:
+        """Whether the first error says nothing against the user's code."""
+        return (self._folder / "cannot run" / stable_hash(self.error())).exists()
 
     def add_device_use(self, message: str) -> None:
         """Note that CUDA was reached for. That ends the cell."""

@@ -12,7 +12,6 @@ from fltest._base import usercode
 from fltest._base.errors import FLTestError
 from fltest.config.job import Job
 from fltest.config.spec import RunSpec, code_references
-from fltest.federation.imports import ImportWatcher
 from fltest.federation.status import CellStatus
 from fltest.hunt.recorded import scenario_of
 from fltest.hunt.reproducer import make_reproducer
@@ -57,8 +56,6 @@ def run_hunt(job: Job, scratch: Path) -> None:
         assert audit.hunt is not None
         audit.hunt.failures = [_failure(spec, scratch, group, number) for number, group in enumerate(groups, start=1)]
     status.save_audit(audit)
-    for name, digest in ImportWatcher(job, scratch).new_files():
-        status.add_imported(name, digest)
 
 
 def _recorded_failure(spec: RunSpec, scratch: Path, trace: Path) -> list[Group]:

@@ -19,6 +19,7 @@ from fltest.cell.environment import (
     Environment,
     describe_environment,
     distributions_used,
+    model_packages,
     parts_used,
     source_digest,
     versions_used,
@@ -34,7 +35,7 @@ from fltest.pipeline.interpreter import cell_command, interpreter_of
 from fltest.pipeline.places import conda_file
 
 _APP_CODE = re.compile(r".*\.(py|toml)|meta\.json|config_fed_.*")  # watched for edits while a grid runs
-LARGE_FILE = 2**22  # of an app; it is known by its size and time, so that planning reads no dataset
+LARGE_FILE = 2**22  # of an app; only its size enters, so that planning reads no dataset. A cell notes what it reads.
 
 
 class Fingerprints:
@@ -57,7 +58,7 @@ class Fingerprints:
         used = [sources[SHARED], sources[spec.framework]] if spec.framework in sources else sources
         code = [self._user_code(name, spec.base_dir)[1] for name in code_references(spec)]
         if spec.app:
-            code += [self._app(spec)[1], environment.get("installed", "")]
+            code += [self._app(spec)[1], environment["installed"]]
         return stable_hash([used, versions_used(spec, environment["versions"]), self.data_key(spec), code, audit])[:12]
 
     def user_files(self, spec: RunSpec) -> list[str]:
@@ -70,10 +71,7 @@ class Fingerprints:
         if spec.app not in self._code:
             folder, marks = describe_app(spec.app, spec.base_dir).folder, {}
             for file in filter(Path.is_file, app_files(folder)):
-                facts = file.stat()
-                marks[file] = (
-                    file_digest(file) if facts.st_size < LARGE_FILE else f"{facts.st_size} {facts.st_mtime_ns}"
-                )
+                marks[file] = file_digest(file) if (size := file.stat().st_size) < LARGE_FILE else str(size)
             marks.pop(self._config_file, None)  # a config may lie in its app, and a tolerance trains nothing
             digest = stable_hash({str(file.relative_to(folder)): mark for file, mark in marks.items()})
             self._code[spec.app] = [str(file) for file in marks if _APP_CODE.fullmatch(file.name)], digest
@@ -99,8 +97,10 @@ class Fingerprints:
 
     def missing_package(self, spec: RunSpec) -> str | None:
         """Advice, if the cell's environment lacks a package that it needs."""
-        if spec.framework not in backends() or self.in_conda(spec):
+        if spec.framework not in backends():
             return None
+        if self.in_conda(spec):
+            return _lacking_in_conda(spec)
         installed = self._environment(spec)["versions"]
         name = next((name for name in distributions_used(spec) if name not in installed), None)
         if name is None:
@@ -122,7 +122,7 @@ class Fingerprints:
         if file.name not in self._sources:
             adapter = source_digest(*SHARED_SOURCES, f"frameworks/{file.stem}/*.py")
             self._sources[file.name] = stable_hash([adapter, file_digest(file)])
-        return {"versions": {}, "sources": {file.name: self._sources[file.name]}}
+        return {"versions": {}, "sources": {file.name: self._sources[file.name]}, "installed": ""}
 
     def _interpreter(self, spec: RunSpec) -> str:
         if (key := (spec.framework, spec.python)) not in self._interpreters:
@@ -140,6 +140,20 @@ class Fingerprints:
         own = describe_environment([part for part in parts if part not in self._sources])
         self._sources |= own["sources"]
         return own | {"sources": {part: self._sources[part] for part in parts}}
+
+
+def _lacking_in_conda(spec: RunSpec) -> str | None:
+    """The files in envs/ give a torch for CPUs, and no package for hub models."""
+    lacking = [
+        *(["CUDA"] if spec.device == "cuda" else []),
+        *(name for name in model_packages(spec) if name != "torchvision"),
+    ]
+    if not lacking:
+        return None
+    return (
+        f"runs: the conda environment of {spec.framework} has no {' and no '.join(lacking)}; "
+        "run without `--sdm conda`, or name an environment of your own with `python:`"
+    )
 
 
 _distributions_by_package = functools.cache(metadata.packages_distributions)

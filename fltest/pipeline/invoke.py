@@ -15,6 +15,7 @@ from fltest._base.files import check_writable
 from fltest.pipeline.places import WORKFLOW
 from fltest.pipeline.plan import RESULTS, Cell, Plan
 from fltest.pipeline.request import REQUEST_VARIABLE, Request
+from fltest.records.cells import FAILURE_FILE
 
 PATIENCE_SECONDS = 60  # for Snakemake to cancel its jobs
 
@@ -45,7 +46,10 @@ def _command(request: Request, options: Options) -> list[str]:
 
 
 def run_snakemake(request: Request, options: Options) -> int:
-    """Snakemake's exit status: 1 also when a check or a cell failed. It stops when this process does."""
+    """Snakemake's exit status: 1 also when a check or a cell failed, and 2 when a cell could not run.
+
+    Snakemake stops when this process does.
+    """
     log = Path(RESULTS, "logs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log")
     check_writable(log.parent)
     if not request.only_cells:
@@ -67,7 +71,8 @@ def run_snakemake(request: Request, options: Options) -> int:
     if status != CANNOT_RUN and not has_verdict:
         last_words = "\n".join(log.read_text(errors="replace").strip().splitlines()[-8:])
         raise FLTestError(f"Snakemake stopped before it could report (its log is {log}):\n{last_words}")
-    return status
+    failures = (cell.stored(FAILURE_FILE) for cell in request.only_cells or request.plan.cells_for(*request.plan.kinds))
+    return CANNOT_RUN if status == 1 and any(record and record.cannot_run for record in failures) else status
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:

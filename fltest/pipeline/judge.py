@@ -1,20 +1,19 @@
 """From a plan's stored cells to its reports."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from fltest._base.errors import FLTestError
-from fltest._base.files import write_atomically
 from fltest.audit.outcomes import audit_outcomes, check_outcomes
 from fltest.config.labels import Labeller
 from fltest.config.spec import aggregation_source, effective_settings, engine_name
-from fltest.pipeline.plan import KINDS, Cell, Plan
+from fltest.pipeline.plan import Cell, Plan
 from fltest.records.cells import FAILURE_FILE, CellRecord
-from fltest.records.reports import PAGES, Outcome, Report, RunResult, now, read_report, summarise
+from fltest.records.reports import KINDS, Outcome, Report, RunResult, now, read_report, summarise
 from fltest.records.stored import is_intact, with_checksum
+from fltest.reporting.folder import PAGES_GROUP
 from fltest.reporting.overview import Overview
-from fltest.reporting.reproducers import FOLDER, files_of, write_reproducers
+from fltest.reporting.reproducers import FOLDER, write_reproducers
 from fltest.testing.causes import group_causes
 from fltest.testing.differential import cross_framework, determinism
 from fltest.testing.expected import accept_known
@@ -128,8 +127,8 @@ class Judge:
     def write_report(self, kind: str) -> Report:
         """Run one check and store its report."""
         report = self.report(kind)
-        write_reproducers(report.outcomes, report.runs)
-        write_atomically(Path(self._plan.report_path(kind)), with_checksum(report))
+        write_reproducers(report.outcomes, report.runs, self._plan.reports, kind)
+        self._plan.reports.write(Path(self._plan.report_path(kind)), with_checksum(report), kind)
         self._reports[kind] = report
         return report
 
@@ -140,7 +139,7 @@ class Judge:
                 report = read_report(self._plan.report_path(kind))
                 is_current = report.experiment == self._plan.experiment and is_intact(self._plan.report_path(kind))
                 self._reports[kind] = (
-                    report if is_current and all(map(Path.exists, files_of(report.outcomes))) else None
+                    report if is_current and all(map(Path.exists, report.reproducer_files())) else None
                 )
             except (OSError, FLTestError):
                 self._reports[kind] = None
@@ -148,11 +147,7 @@ class Judge:
 
     def withdraw(self, kind: str) -> None:
         """Remove a report, its reproducers, and the pages that quote it."""
-        with suppress(OSError, FLTestError):
-            for file in files_of(read_report(self._plan.report_path(kind)).outcomes):
-                Path(self._plan.stem).parent.joinpath(FOLDER, file.name).unlink(missing_ok=True)
-        for path in (self._plan.report_path(kind), *(self._plan.stem + suffix for suffix in PAGES)):
-            Path(path).unlink(missing_ok=True)
+        self._plan.reports.withdraw(kind, PAGES_GROUP)
         self._reports[kind] = None
 
     def overview(self, *kinds: str) -> Overview:
@@ -163,4 +158,4 @@ class Judge:
         """Render every current report of this config."""
         from fltest.reporting.files import write_pages  # here, so that a cached rerun does not pay for it
 
-        write_pages(self._plan.config.name, self.overview(*KINDS), self._plan.stem)
+        write_pages(self._plan.config.name, self.overview(*KINDS), self._plan.reports)

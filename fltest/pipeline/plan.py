@@ -7,9 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fltest._base.errors import ConfigError, FLTestError
-from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
-from fltest._base.sources import file_digest
 from fltest.cell.environment import source_digest
 from fltest.config.checks import FEWEST_SEEDS
 from fltest.config.data import data_notices
@@ -18,7 +16,7 @@ from fltest.config.job import Job
 from fltest.config.metrics import missing_metric
 from fltest.config.sampling import Space
 from fltest.config.schema import Config, notices
-from fltest.config.spec import RunSpec
+from fltest.config.spec import RunSpec, runs_users_code
 from fltest.config.sweeps import sweeps_of
 from fltest.pipeline.fingerprint import Fingerprints
 from fltest.records.cells import (
@@ -26,15 +24,18 @@ from fltest.records.cells import (
     FAILURE_FILE,
     METRICS_FILE,
     PROGRESS_FILE,
-    SPEC_FILE,
     TRACE_FOLDER,
     CellRecord,
     read_cell,
 )
+from fltest.records.inputs import Inputs
+from fltest.records.reports import KINDS
 from fltest.records.stored import is_intact
+from fltest.reporting.folder import ReportFolder, hunt_subject, subject_of
 
 RESULTS = "results"
-KINDS = ("run", "differential", "determinism", "metamorphic", "hunt")
+OWN_FOLDER = ".snakemake/fltest"
+SECRETS = f"{OWN_FOLDER}/secrets"  # a cluster's nodes share it, and no CI publishes it
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Cell:
         """Its repeat, for determinism."""
         return replace(self, repeat=True)
 
-    def lay_out(self, *, afresh: bool = False) -> None:
+    def lay_out(self, *, afresh: bool = False, secrets_folder: str = SECRETS) -> None:
         """Write spec.json. An earlier result goes first, so that it can never stand in for this attempt."""
         for name in (METRICS_FILE, FAILURE_FILE, PROGRESS_FILE, *([CHECKPOINT_FILE] if afresh else [])):
             Path(self.folder, name).unlink(missing_ok=True)
@@ -84,20 +85,25 @@ class Cell:
             fingerprinted_at=self.fingerprinted_at,
             user_files=self.user_files,
             in_conda=self.in_conda,
+            is_cached=self.place is None,
+            secrets_file=str(Path(secrets_folder, self.name).absolute()) if self.spec.secrets else None,
         )
-        write_atomically(Path(self.folder, SPEC_FILE), job.model_dump_json(indent=1))
+        job.save(Path(self.folder))
+
+    def is_cached(self) -> bool:
+        """Whether its record is whole, and every file of the user's that it read is unchanged."""
+        if not self.stored():
+            return False
+        inputs = Inputs.in_folder(Path(self.folder))
+        return inputs.are_unchanged(self.spec.base_dir) if inputs else not runs_users_code(self.spec)
 
     def stored(self, file: str = METRICS_FILE) -> CellRecord | None:
-        """None for a file that is absent, damaged, another cell's or other code's, or lacks a wanted trace."""
+        """None for a file that is absent, damaged, or another cell's, or lacks a wanted trace."""
         try:
             record = read_cell(f"{self.folder}/{file}")
         except (OSError, FLTestError):
             return None
         if self.keep_trace and file == METRICS_FILE and not Path(self.folder, TRACE_FOLDER).exists():
-            return None
-        if file == METRICS_FILE and any(
-            file_digest(Path(self.spec.base_dir, name)) != digest for name, digest in record.imported.items()
-        ):
             return None
         is_whole = (record.status == "success") == (file == METRICS_FILE) and (record.audit is not None) == self.audit
         return record if is_whole and record.run_id == self.spec.run_id and is_intact(f"{self.folder}/{file}") else None
@@ -126,7 +132,7 @@ class Plan:
         self.command, self.words = command, words
         self.config_file = str(config._source) if config._source.is_file() and not words else None
         self._keep_trace = keep_trace
-        self.stem = str(Path(output, config.name + "_only" * bool(only)))
+        self._output, self._name = Path(output), config.name + "_only" * bool(only)
         self._fingerprints = fingerprints or Fingerprints(config._source)
         space = Space(config)
         self.specs = specs or specs_in(space)
@@ -202,6 +208,19 @@ class Plan:
             cells += self.points
         return list({cell.folder: cell for cell in cells}.values())
 
+    @cached_property
+    def reports(self) -> ReportFolder:
+        """Where its reports go."""
+        subject = subject_of("config", self.config_file, self._output)
+        if self.command == "hunt":
+            subject = hunt_subject(self.specs[0].implementation, self._output)
+        return ReportFolder(self._output, self._name, subject)
+
+    @property
+    def stem(self) -> str:
+        """The start of its reports' paths."""
+        return self.reports.stem
+
     def report_path(self, kind: str) -> str:
         """Where that check's JSON report goes."""
         return f"{self.stem}_{kind}.json"
@@ -218,7 +237,7 @@ class Plan:
     def missing_packages(self) -> list[str]:
         """Advice for each package that a cell lacks."""
         specs = {
-            (s.framework, s.python, s.engine, s.model_name, s.lora): s
+            (s.framework, s.python, s.engine, s.model_name, s.lora, s.device): s
             for s in (c.spec for c in self.cells_for(*self.kinds))
         }
         return list(dict.fromkeys(filter(None, map(self._fingerprints.missing_package, specs.values()))))

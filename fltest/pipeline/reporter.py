@@ -8,10 +8,10 @@ from snakemake.exceptions import WorkflowError
 from fltest._base.files import check_writable, write_atomically
 from fltest.pipeline.judge import Judge
 from fltest.pipeline.messages import Messages
-from fltest.pipeline.plan import KINDS, Cell
+from fltest.pipeline.plan import Cell
 from fltest.pipeline.progress import ProgressWatcher
 from fltest.pipeline.request import Request
-from fltest.records.reports import PAGES
+from fltest.records.reports import KINDS, PAGES
 from fltest.reporting.terminal import counts, make_console, print_overview, say
 from fltest.testing.verdict import passes
 
@@ -31,6 +31,8 @@ class Reporter:
         if not kinds:
             return
         check_writable(Path(self._plan.stem).parent)
+        for notice in self._plan.reports.notices():
+            self._messages.say(notice)
         folders = {cell.folder for cell in pending}
         for kind in KINDS:
             if Path(self._plan.report_path(kind)).exists():
@@ -55,7 +57,7 @@ class Reporter:
         """Write the HTML page, the CSV and the JUnit XML."""
         with self._messages.ending_on_user_errors():
             self._judge.write_pages()
-            write_atomically(Path(log), "".join(f"wrote {self._plan.stem}{suffix}\n" for suffix in PAGES))
+            write_atomically(Path(log), "".join(f"wrote {self._plan.reports.page(suffix)}\n" for suffix in PAGES))
 
     def conclude(self, log: str) -> None:
         """Print the verdict, and fail the job unless it is PASS."""
@@ -85,13 +87,13 @@ class Reporter:
         for kind in self._kinds:
             if not self._judge.current_report(kind):
                 self._judge.write_report(kind)
-        if not all(Path(self._plan.stem + suffix).exists() for suffix in PAGES):
+        if not all(self._plan.reports.page(suffix).exists() for suffix in PAGES):
             self._judge.write_pages()
         overview = self._judge.overview(*self._kinds)
         if not self._request.quiet:
             console = make_console()
             # At exit, to come after Snakemake's own last words. Handlers run last in, first out.
-            atexit.register(say, console, f"report: {self._plan.stem}.html")
+            atexit.register(say, console, f"report: {self._plan.reports.page('.html')}")
             atexit.register(print_overview, console, overview)
         return passes(overview.outcomes, strict=self._request.strict)
 

@@ -14,14 +14,13 @@ from fltest.config.data import source_of
 from fltest.config.job import Job
 from fltest.config.spec import RunSpec
 from fltest.pipeline.judge import Judge
-from fltest.pipeline.plan import RESULTS, Cell
+from fltest.pipeline.plan import OWN_FOLDER, RESULTS, Cell
 from fltest.pipeline.request import Request
 from fltest.pipeline.resources import resources_for
 from fltest.pipeline.scheduler import is_forced
 from fltest.records.cells import SPEC_FILE
 from fltest.records.reports import PAGES
 
-OWN_FOLDER = ".snakemake/fltest"
 REQUESTED, STARTED = f"{OWN_FOLDER}/requested", f"{OWN_FOLDER}/started"
 
 
@@ -29,6 +28,10 @@ class JobTargets:
     """In a cluster job, which has no plan. It is asked only about its own cell, whose inputs are ready."""
 
     report_stem = f"{OWN_FOLDER}/none"
+
+    def page(self, suffix: str) -> str:
+        """No page is written there."""
+        return self.report_stem + suffix
 
     def cell_to_train(self, name: str, *, repeat: bool) -> None:
         """Nothing is left to wait for."""
@@ -65,6 +68,10 @@ class Targets:
         stem = self._plan.stem
         return f"{OWN_FOLDER}/{stable_hash(stem)}" if re.search(r"[{}\n]", stem) else stem
 
+    def page(self, suffix: str) -> str:
+        """Snakemake deletes a rule's outputs before it runs, so this is never a file of the user's."""
+        return self.report_stem + str(self._plan.reports.page(suffix)).removeprefix(self._plan.stem)
+
     def cell(self, name: str, *, repeat: bool) -> Cell:
         """The cell of that folder name."""
         self.begin()
@@ -99,7 +106,7 @@ class Targets:
 
     def has_pages(self) -> bool:
         """Whether the pages are there to stay."""
-        pages = [self._plan.stem + suffix for suffix in PAGES]
+        pages = [str(self._plan.reports.page(suffix)) for suffix in PAGES]
         return all(Path(page).exists() and not is_forced(self._workflow, "pages", page) for page in pages)
 
     def data_source(self, key: str) -> str:
@@ -110,7 +117,7 @@ class Targets:
         """None for a cell whose record is whole, unless it is forced."""
         if (name, repeat) not in self._to_train:
             cell = self.cell(name, repeat=repeat)
-            self._to_train[name, repeat] = None if cell.stored() and not self.is_forced(cell) else cell
+            self._to_train[name, repeat] = None if cell.is_cached() and not self.is_forced(cell) else cell
         return self._to_train[name, repeat]
 
     def is_forced(self, cell: Cell) -> bool:

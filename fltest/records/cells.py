@@ -1,5 +1,6 @@
 """What a cell leaves in its folder."""
 
+import shutil
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -33,6 +34,7 @@ class CellRecord(Record):
     status: Literal["success", "failed"]
     error: str | None = None
     stopped: str | None = None  # the error with which the framework rightly ended the run at a planned failure
+    cannot_run: bool = False  # the error says nothing against the user's code, as when a package is missing
     duration_seconds: float
     params: dict[str, Any]
     versions: dict[str, str] = {}
@@ -40,7 +42,7 @@ class CellRecord(Record):
     final: Metrics
     history: dict[int, Metrics]
     audit: Audit | None = None
-    imported: dict[str, str] = {}  # digests of the user's files that ran, and that no import statement names
+    imported: dict[str, str] = {}  # digests of the user's modules that ran, beside those in the fingerprint
     checksum: str | None = None
 
     @model_validator(mode="after")
@@ -52,6 +54,16 @@ class CellRecord(Record):
             if not all("weights_digest" in metrics for metrics in (self.final, *self.history.values())):
                 raise ValueError("a round lacks its metrics")
         return self
+
+
+def move_results(source: Path, folder: Path) -> None:
+    """Move all that is in `source` into a cell's folder, in place of the results that the cell had."""
+    for name in (ARRAYS_FOLDER, TRACE_FOLDER):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    for name in (METRICS_FILE, FAILURE_FILE, RECONSTRUCTION_FILE):
+        (folder / name).unlink(missing_ok=True)
+    for entry in source.iterdir():
+        shutil.move(entry, folder / entry.name)
 
 
 def read_cell(path: str | Path) -> CellRecord:

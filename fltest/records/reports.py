@@ -9,7 +9,9 @@ from fltest.records.cells import CellRecord
 from fltest.records.stored import FORMAT_VERSION, Record, read_stored
 
 PAGES = (".html", ".csv", ".junit.xml", ".summary.csv")  # the suffixes of what is rendered from them
+KINDS = ("run", "differential", "determinism", "metamorphic", "hunt")  # of a config's or a hunt's reports
 Status = Literal["PASS", "FAIL", "SKIP", "XFAIL", "XPASS", "INCONCLUSIVE"]
+REPRODUCER_KEYS = ("reproducer", "bug_report")  # in an outcome's evidence
 TRACE_ENGINE = "trace"  # of a run that was recorded elsewhere, and only audited here
 
 
@@ -73,6 +75,10 @@ class Report(Record):
     pitfalls: list[Pitfall] = []
     runs: list[RunResult]
     checksum: str | None = None
+
+    def reproducer_files(self) -> list[Path]:
+        """Return the reproducers and the bug reports that its outcomes name."""
+        return [Path(one.evidence[key]) for one in self.outcomes for key in REPRODUCER_KEYS if key in one.evidence]
 
 
 def now() -> str:

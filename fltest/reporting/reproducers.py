@@ -1,17 +1,17 @@
 """A hunt's reproducers as files, each with the text of a bug report beside it."""
 
 import inspect
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from fltest._base.files import write_atomically
 from fltest.config.choices import StrategyChoice
 from fltest.config.hunts import BY_LAWS
 from fltest.config.labels import show
 from fltest.records.findings import HuntFailure
-from fltest.records.reports import Outcome, RunResult
+from fltest.records.reports import REPRODUCER_KEYS, Outcome, RunResult
+from fltest.reporting.folder import ReportFolder
 from fltest.reporting.overview import printable
 from fltest.strategies import STRATEGIES
 from fltest.testing.hunts import hunt_of, needs_in_words
@@ -26,13 +26,8 @@ _EFFECTS = {
 }
 
 
-def files_of(outcomes: Sequence[Outcome]) -> list[Path]:
-    """The reproducers and bug reports that these outcomes name."""
-    return [Path(one.evidence[key]) for one in outcomes for key in ("reproducer", "bug_report") if key in one.evidence]
-
-
-def write_reproducers(outcomes: Sequence[Outcome], runs: Sequence[RunResult]) -> None:
-    """Write those files."""
+def write_reproducers(outcomes: Sequence[Outcome], runs: Sequence[RunResult], folder: ReportFolder, group: str) -> None:
+    """Write the files that these outcomes name. If another file is in the way, the outcome gets a new name."""
     by_id = {run.run_id: run for run in runs}
     for outcome in outcomes:
         if "reproducer" not in outcome.evidence:
@@ -44,10 +39,11 @@ def write_reproducers(outcomes: Sequence[Outcome], runs: Sequence[RunResult]) ->
         assert failure.reproducer
         notes = [_title(run, failure), f"Seen with {_versions(run)}. Exits 1 while the fault is there."]
         script = "".join(f"# {note}\n" for note in notes) + failure.reproducer.source
-        write_atomically(Path(outcome.evidence["reproducer"]), script)
-        write_atomically(
-            Path(outcome.evidence["bug_report"]), "\n\n".join(_report(run, failure, outcome, script)) + "\n"
-        )
+        text = "\n\n".join(_report(run, failure, outcome, script)) + "\n"
+        for key, content in zip(REPRODUCER_KEYS, (script, text), strict=True):
+            path = folder.free_path(*os.path.splitext(outcome.evidence[key]))  # noqa: PTH122
+            folder.write(path, content, group)
+            outcome.evidence[key] = str(path)
 
 
 def _title(run: RunResult, failure: HuntFailure) -> str:

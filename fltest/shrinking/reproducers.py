@@ -15,6 +15,8 @@ from fltest.reporting.reproducers import FOLDER, write_reproducers
 from fltest.shrinking.case import Case
 from fltest.testing.hunts import hunt_outcomes
 
+SHRUNK_GROUP = "shrunk"
+
 
 def reproduce(plan: Plan, case: Case, failure: Outcome, name: str, options: Options, *, verbose: bool = False) -> str:
     """Write the reproducer of a failed audit, named after `name`. Returns a line that says where, or why not."""
@@ -39,5 +41,5 @@ def reproduce(plan: Plan, case: Case, failure: Outcome, name: str, options: Opti
         return f"no reproducer: played again, its rounds fail in another way ({outcome.evidence['cause']})"
     if "reproducer" not in outcome.evidence:
         return next(line for line in outcome.detail.splitlines() if line.startswith("no reproducer"))
-    write_reproducers([outcome], [run])
+    write_reproducers([outcome], [run], plan.reports, SHRUNK_GROUP)
     return f"With the framework alone: {shlex.join(['python', outcome.evidence['reproducer']])}"

@@ -18,7 +18,9 @@ from fltest.strategies._steps import MEAN, NEW_MODEL, UPDATE, Step
 from fltest.strategies.fixed_clipping import FixedClipping
 
 
-class _Followed(NamedTuple):
+class Followed(NamedTuple):
+    """What the audit knows of the server's clipping norm, which it follows from round to round."""
+
     low: float
     high: float
     previous: float
@@ -82,11 +84,11 @@ class AdaptiveClipping(FixedClipping):
     def expectations(self, round: Round, state: Any) -> Iterator[Expectation]:
         """The norm is followed as a range, since its count may be noisy."""
         start = self.clip_norm
-        state = state or _Followed(start, start, start, [start], [start])
+        state = state or Followed(start, start, start, [start], [start])
         for reading, norms, doubt in readings(round):
             yield replace(self._followed(reading, norms, state), doubt=doubt)
 
-    def _followed(self, round: Round, norms: np.ndarray, state: _Followed) -> Expectation:
+    def _followed(self, round: Round, norms: np.ndarray, state: Followed) -> Expectation:
         low, high, tolerance, size = state.low, state.high, norm_tolerance(round), len(norms)
         clip_norm = low if low == high else self._likeliest_norm(round, norms, low, high)
         expected = self._expectation(round, norms, clip_norm, state.previous)
@@ -94,7 +96,7 @@ class AdaptiveClipping(FixedClipping):
             least, most = deviation_range(max(1, int(_moved(round).sum())))
             low, high = max(low, clip_norm / most), min(high, clip_norm / least)
         blur = SIGMAS * self.count_stddev
-        following = _Followed(
+        following = Followed(
             low=self._next_norm(low, np.sum(norms <= high * (1 + tolerance)) + blur, size),
             high=self._next_norm(high, np.sum(norms <= low * (1 - tolerance)) - blur, size),
             previous=clip_norm,

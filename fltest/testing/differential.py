@@ -79,7 +79,9 @@ def _compare(name: str, group: list[RunResult], metric: str, tolerance: float) -
     stopped = [run.run_name for run in group if run.stopped]
     warnings = [f"{name} stopped at a client's failure, and is not compared" for name in stopped]
     group = [run for run in group if not run.stopped]
-    if problem := unusable(group, metric):
+    if idle := [run.run_name for run in group if run.cannot_run]:
+        status, detail = "INCONCLUSIVE", f"{idle[0]} could not run"
+    elif problem := unusable(group, metric):
         status, (evidence["cause"], detail) = "FAIL", problem
     elif len(group) <= 1:
         status, detail = "SKIP", "no other run to compare with"

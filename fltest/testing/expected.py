@@ -16,7 +16,7 @@ def _applies(entry: Expected, run: RunResult) -> bool:
 
 def _covers(entry: Expected, finding: Finding) -> bool:
     """Only a cause that gives the very arrays, so never an absent client, a wrong delivery or an unexplained result."""
-    return finding.reproduced and entry.cause in (None, finding.cause)
+    return finding.reproduced and entry.cause == finding.cause
 
 
 def _findings(run: RunResult) -> list[Finding]:
@@ -31,11 +31,6 @@ def _excuse(outcome: Outcome, run: RunResult, entries: Sequence[Expected]) -> li
     if left and entries:
         outcome.detail += f"\ntesting.expected does not cover round {left[0].round}'s {left[0].cause}"
         outcome.detail += "" if left[0].reproduced else ", which no known explanation reproduces"
-    if any(entry.cause is None for entry in used):
-        causes = ", ".join(dict.fromkeys(finding.cause for finding in _findings(run) if finding.reproduced))
-        outcome.warnings.append(
-            f"an entry of testing.expected has no `cause`, so it would also accept a new fault; name {causes}"
-        )
     return [] if left else list(dict.fromkeys(entry.reason for entry in used))
 
 

@@ -26,8 +26,11 @@ def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
         "tolerance": relation.tolerance,
     }
     stopped = [show(value) for value, run in zip(sweep.values, runs, strict=True) if run.stopped]
+    idle = [show(value) for value, run in zip(sweep.values, runs, strict=True) if run.cannot_run]
     if stopped:
         detail = f"at {relation.swept} = {stopped[0]} the framework stopped at a client's failure, with no result"
+    elif idle:
+        detail = f"at {relation.swept} = {idle[0]} it could not run"
     elif problem := unusable(runs, relation.metric):
         evidence["cause"], detail = problem
     else:
@@ -37,7 +40,7 @@ def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
         if breaches:
             evidence["cause"] = relation.relation
             detail += "\n" + "\n".join(breaches)
-    status: Status = "FAIL" if "cause" in evidence else "INCONCLUSIVE" if stopped else "PASS"
+    status: Status = "FAIL" if "cause" in evidence else "INCONCLUSIVE" if stopped or idle else "PASS"
     if status == "PASS" and all(run.final == runs[0].final for run in runs):
         status = "INCONCLUSIVE"
         detail += f"\nevery value gives the same weights and metrics, so {relation.swept} did nothing"

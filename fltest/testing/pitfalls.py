@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import yaml
 
+from fltest._base.secrets import shown_value
 from fltest.config.data import has_dataset, source_of
 from fltest.config.knobs import DEFAULTS, MODELS, MODELS_WITH_BUFFERS, written
 from fltest.config.schema import Config, written_run
@@ -52,6 +53,10 @@ def _fragment(config: Config, found: _Found) -> str:
     """Entries of `runs` that override the key would undo the fix, so they are rewritten with it."""
     fragment = {found.key: found.fix(written(getattr(config, found.key)))}
     runs = [written_run(run) for run in config.runs]
+    for run in (run for run in runs if "run_config" in run):
+        run["run_config"] = {
+            key: [shown_value(key, one) or one for one in some] for key, some in run["run_config"].items()
+        }
     if found.as_list and all(found.key in run for run in runs):
         fragment["runs"] = [*runs, {key: value for key, value in runs[0].items() if key not in (found.key, "name")}]
     elif not found.as_list and any(found.key in run for run in runs):

@@ -1,17 +1,20 @@
 """`fltest audit APP`, and an app as a cell of a config."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
-from helpers import FLOWER_APP, NUMPY_APP, command, data_of, edited_copy, processes_under, specs_of
+from helpers import FLOWER_APP, NUMPY_APP, command, config_of, data_of, edited_copy, processes_under, specs_of
 
 from fltest import ConfigError, read_report
 from fltest.cli import main
+from fltest.pipeline.plan import Plan
 
 TRAIN = "    received = message"
 
@@ -74,18 +77,57 @@ def test_a_failed_probe_fails_the_run_everywhere(folder, tmp_path, capsys):
         ({"server.py": {"chosen.start(": "print(0)  # "}}, "in no round did a client send a model"),
         ({"pyproject.toml": {"client:app": "klient:app"}}, "the app has no module klient"),
         ({"pyproject.toml": {"client:app": "server:app"}}, "has no ClientApp called app"),
-        ({"pyproject.toml": {"FedAvg()": "FedAvg(min_train_nodes=3)"}}, "FedAvg waits for 3 nodes"),
     ],
 )
 def test_a_broken_app_is_named_by_its_own_line(app, edits, said):
     assert said in app(NUMPY_APP, edits, num_clients=2).error
 
 
-def test_a_missing_package_means_that_nothing_could_run(folder):
-    edited_copy(NUMPY_APP, folder, {"client.py": {"import numpy": "import absent"}})
-    status, report = audit()
-    assert status == 2
-    assert report.runs[0].error.startswith("client.py, line 3: ModuleNotFoundError")
+@pytest.mark.parametrize(
+    ("edits", "words", "said"),
+    [
+        ({"client.py": {"import numpy": "import absent"}}, [], "client.py, line 3: ModuleNotFoundError"),
+        ({"client.py": {"import numpy": "from flwr import absent; import numpy"}}, [], "cannot import name 'absent'"),
+        ({}, ["--nodes=2", "--run-config", "strategy=FedAvg(min_train_nodes=3)"], "FedAvg waits for 3 nodes"),
+        ({}, ["--run-config", "lrr=1"], "the app has no 'lrr'"),
+    ],
+)
+def test_what_could_not_run_is_no_failure_and_leaves_the_last_reports(folder, tmp_path, capsys, edits, words, said):
+    def reports():
+        return {path: path.read_bytes() for path in tmp_path.glob("reports/**/[!.]*.*") if "attempt" not in path.parts}
+
+    assert audit("--rounds=1")[0] == 0
+    before = reports()
+    edited_copy(NUMPY_APP, folder, edits)
+    assert (main(["audit", "apps/my [app]", *words]), reports()) == (2, before)
+    assert said in capsys.readouterr().err
+
+
+def test_two_apps_of_one_name_and_a_file_of_the_users_are_all_kept(folder, tmp_path):
+    other = edited_copy(NUMPY_APP, tmp_path / "other" / folder.name, {})
+    (tmp_path / "reports").mkdir()
+    (mine := tmp_path / "reports" / "my [app].csv").write_text("mine")
+    assert [main(["audit", str(app), "--rounds=1"]) for app in (folder, other)] == [0, 0]
+    reports = map(read_report, sorted(tmp_path.glob("reports/*_audit.json"), reverse=True))
+    assert ([report.runs[0].params["app"] for report in reports], mine.read_text()) == (
+        [str(folder), str(other)],
+        "mine",
+    )
+
+
+def test_the_app_gets_its_secrets_and_nothing_else_does(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TRACKER_TOKEN", "secret-in-variable")
+    leak = (
+        "print(*context.run_config.values(), __import__('os').environ); raise ValueError(context.run_config['token'])"
+    )
+    edits = {"lr = 0.2": "lr = 0.2\ntoken = ''\npassword = 'secret-in-file'"}
+    check = "assert context.run_config['token'] == 'secret-in-' + 'flag'"
+    edited_copy(NUMPY_APP, folder, {"client.py": {TRAIN: f"    {check}; {leak}\n{TRAIN}"}, "pyproject.toml": edits})
+    status, report = audit("--run-config", "token=secret-in-flag")
+    assert (status, report.runs[0].error.endswith("ValueError: ***")) == (1, True)
+    texts = [file.read_text() for file in (tmp_path / "reports").rglob("*") if file.is_file()]
+    texts += [*capsys.readouterr(), data_of((tmp_path / "reports" / "my [app].html").read_text())]
+    assert re.findall(r"secret-in-\w+", "".join(texts)) == []
 
 
 def test_a_hang_is_named_and_leaves_no_process(app, tmp_path):
@@ -126,6 +168,14 @@ def test_an_environment_without_fltest_serves(tmp_path):
     assert (status, report.summary["PASS"]) == (0, 8)
 
 
+def test_a_flower_that_is_too_old_is_no_failure_of_the_app(tmp_path, monkeypatch, capsys):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / "sitecustomize.py").write_text("import flwr.common; del flwr.common.RecordDict")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "old"))
+    assert main(["audit", "apps/my [app]"]) == 2
+    assert "it audits apps on flwr 1.17 or later" in capsys.readouterr().err
+
+
 def test_lists_of_a_run_config_are_expanded_with_the_apps_own_types():
     runs = [{"app": str(FLOWER_APP), "run_config": {"local-epochs": ["1", "3"]}}, "reference"]
     specs = specs_of(run_config={"lr": ["0.1", "1e-1", "1"]}, runs=runs)
@@ -153,7 +203,46 @@ def test_a_config_that_misdescribes_an_app_is_refused(keys, said):
 def test_code_from_outside_the_app_is_noted_for_the_cache(app, tmp_path):
     (tmp_path / "library.py").touch()
     imports = f"import sys; sys.path.append({str(tmp_path)!r}); import library, numpy"
-    assert list(app(NUMPY_APP, {"client.py": {"import numpy": imports}}).imported) == [str(tmp_path / "library.py")]
+    assert "library.py" in app(NUMPY_APP, {"client.py": {"import numpy": imports}}).imported
+
+
+@pytest.mark.parametrize(
+    ("reading", "change"),
+    [
+        ("np.load('../data/rows.npy')", "content"),
+        ("np.load('large.npy', mmap_mode='r')", "content"),
+        ("__import__('ctypes').CDLL(None).fopen(b'../data/rows.npy', b'r')", "content"),
+        ("__import__('subprocess').run(['cat', '../data/rows.npy'], capture_output=True)", "content"),
+        ("np.load(__import__('os').path.realpath('../linked.npy'))", "link"),
+        ("__import__('os').listdir('../data')", "new"),
+        ("__import__('os').path.exists('../data/new')", "new"),
+    ],
+)
+def test_a_cell_is_cached_only_while_what_it_read_is_unchanged(folder, tmp_path, cell, reading, change):
+    edited_copy(NUMPY_APP, folder, {"client.py": {TRAIN: f"    {reading}\n{TRAIN}"}})
+    (data := folder.parent / "data").mkdir()
+    for file in (data / "rows.npy", data / "unread.npy", folder / "large.npy"):
+        np.save(file, np.zeros(2**20))
+    (folder.parent / "linked.npy").symlink_to("data/rows.npy")
+
+    def planned():
+        return Plan(config_of(tmp_path, runs=[{"app": str(folder), "num_rounds": 1}]), "run").grid[0]
+
+    planned().lay_out()
+    assert cell.launcher.run(Path(planned().folder)) == 0
+    np.save(data / "unread.npy", np.ones(2**20))
+    (data / "rows.npy").touch()
+    assert planned().is_cached()
+    if change == "link":
+        (folder.parent / "linked.npy").unlink()
+        (folder.parent / "linked.npy").symlink_to("data/unread.npy")
+    if change == "new":
+        (data / "new").touch()
+    for file in (data / "rows.npy", folder / "large.npy") if change == "content" else ():
+        before = file.stat()
+        np.save(file, np.ones(2**20))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not planned().is_cached()
 
 
 def test_an_app_is_fuzzed_repeated_and_cached_by_its_source(folder):

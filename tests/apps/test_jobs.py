@@ -17,6 +17,10 @@ MISTAKES = {
     "global_model_ignored": {"model.load_state_dict(received.params)": "pass"},
     "update_not_sent": {"params=model.state_dict()": "params=received.params"},
 }
+TRACKED = (
+    "import sys, nvflare.recipe; sys.modules['tensorboard'] = None\n"
+    "nvflare.recipe.add_experiment_tracking(None, 'tensorboard')"
+)
 LENIENT = {"load_state_dict(received.params)": "load_state_dict(received.params, strict=False)"}
 
 
@@ -95,6 +99,11 @@ def test_the_numpy_job_passes(app):
     [
         ({"client.py": {"    start = ": "    1 / 0\n    start = "}}, {}, "client.py, line 11: ZeroDivisionError"),
         ({"job.py": {"import argparse": "import absent"}}, {}, "job.py, line 1: ModuleNotFoundError"),
+        (
+            {"job.py": {"import argparse": TRACKED}},
+            {},
+            "tensorboard is not installed",
+        ),
         ({"job.py": {"job.simulator_run(": "print(job)  # "}}, {}, "ended without running or exporting"),
         pytest.param(
             {"client.py": {"    start = ": "    __import__('time').sleep(999)\n    start = "}},
@@ -105,4 +114,7 @@ def test_the_numpy_job_passes(app):
     ],
 )
 def test_a_broken_job_is_named_by_its_own_line(app, edits, keys, said):
-    assert said in app(NUMPY_JOB, edits, **keys).error
+    record = app(NUMPY_JOB, edits, **keys)
+    assert (said in record.error, record.cannot_run) == (True, "ModuleNotFound" in said or "installed" in said), (
+        record.error
+    )

@@ -144,7 +144,7 @@ def test_gradient_inversion_rebuilds_the_image_until_noise_hides_it(cell):
     [
         ("raises", "client 1 failed in round 2: misbehave.py, line 24: RuntimeError: the client broke"),
         ("dies", "client 1 died in round 2"),
-        ("hangs", "timed out after 4 s; client 1 hung in round 2"),
+        ("hangs", "timed out after 4 s; it hung in round 2, at client 1"),
     ],
 )
 def test_a_client_that_goes_wrong_fails_the_cell_with_the_cause(cell, framework, how, error):

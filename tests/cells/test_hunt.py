@@ -14,6 +14,7 @@ from fltest.commands.selftest import PLANTED_IN
 from fltest.config.spec import aggregation_source
 from fltest.pipeline.interpreter import interpreter_of
 from fltest.records.reports import RunResult
+from fltest.reporting.folder import ReportFolder
 from fltest.reporting.reproducers import write_reproducers
 from fltest.strategies import STRATEGIES
 from fltest.testing.hunts import hunt_outcomes
@@ -33,7 +34,7 @@ def hunt(cell, tmp_path, monkeypatch):
         assert record.error is None
         result = RunResult(**dict(record), **facts, aggregation=aggregation_source(spec), folder=str(cell.folder))
         outcomes = hunt_outcomes([result], "found")
-        write_reproducers(outcomes, [result])
+        write_reproducers(outcomes, [result], ReportFolder(tmp_path, "found", "hunt"), "hunt")
         return outcomes
 
     return run

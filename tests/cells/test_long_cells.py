@@ -1,6 +1,9 @@
 """Progress, and going on from a checkpoint."""
 
 import re
+import tempfile
+import zipfile
+from pathlib import Path
 
 import pytest
 from helpers import EXAMPLES, TINY, specs_of
@@ -13,11 +16,12 @@ import pathlib, time
 class Slow:
     def update(self, trained, received, turn):
         here = pathlib.Path(__file__).parent
+        mood = pathlib.Path({mood!r})
         with (here / "rounds").open("a") as rounds:
             print(turn.round, file=rounds)
-        if (here / "unlucky").exists():
-            if not (here / "slept").exists():
-                (here / "slept").touch()
+        if (mood / "unlucky").exists():
+            if not (mood / "slept").exists():
+                (mood / "slept").touch()
                 time.sleep(3)
             if turn.round == {last}:
                 time.sleep(0.5)
@@ -32,14 +36,15 @@ def stopped(cell, tmp_path):
     """Runs a cell whole, and then one that is stopped after some round. Gives the first's record."""
 
     def run(last, framework="reference", **keys):
-        (tmp_path / "slow.py").write_text(SLOW.format(last=last))
+        mood = Path(tempfile.mkdtemp(dir=cell.data))  # the prepared data is no input that a cell notes
+        (tmp_path / "slow.py").write_text(SLOW.format(last=last, mood=str(mood)))
         keys = {**TINY, "num_rounds": last + 2, "defenses": [], **keys}
         (spec,) = specs_of(tmp_path, **keys | {"defenses": [*keys["defenses"], "slow.py:Slow"]}, runs=[framework])
         whole = cell.of_spec(spec)
-        (tmp_path / "unlucky").touch()
+        (mood / "unlucky").touch()
         assert "MemoryError" in cell.of_spec(spec).error
-        for name in ("unlucky", "rounds"):
-            (tmp_path / name).unlink()
+        for file in (mood / "unlucky", tmp_path / "rounds"):
+            file.unlink()
         return whole
 
     return run
@@ -80,3 +85,23 @@ def test_a_long_cell_logs_its_progress_and_a_damaged_checkpoint_is_not_used(cell
 def test_a_framework_starts_again(cell, stopped, tmp_path):
     stopped(1, "flwr")
     assert rerun(cell, tmp_path)[1] == 1
+
+
+def test_a_checkpoint_holds_no_pickle_and_is_not_used_once_a_file_that_was_read_has_changed(cell, stopped, tmp_path):
+    (tmp_path / "table").write_text("1")
+    (tmp_path / "reading.py").write_text(
+        "import pathlib\nclass Reading:\n    def examples(self, examples, turn):\n"
+        "        pathlib.Path(__file__).with_name('table').read_text()\n        return examples\n"
+    )
+    stopped(2, defenses=["reading.py:Reading"])
+    with zipfile.ZipFile(cell.folder / CHECKPOINT_FILE) as archive:
+        assert {Path(name).suffix for name in archive.namelist()} == {".json", ".safetensors"}
+    (tmp_path / "table").write_text("2")
+    assert rerun(cell, tmp_path)[1] == 1
+
+
+def test_a_cell_that_is_only_long_is_not_called_hung(cell):
+    error = cell(num_rounds=5000, timeout=3).error
+    assert re.fullmatch(
+        r"timed out after 3 s in round \d+.*; it was still making progress, so give it more time.*", error
+    )

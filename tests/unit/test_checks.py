@@ -81,7 +81,9 @@ def test_determinism_judges_the_weights():
 
 
 def judged(runs, **entry):
-    accepted = Expected(**{"framework": "flower", "strategy": "fedavg", "reason": "known", **entry})
+    accepted = Expected(
+        **{"framework": "flower", "strategy": "fedavg", "cause": "unweighted", "reason": "known", **entry}
+    )
     return statuses(accept_known(cross_framework(runs) + audited(runs), runs, [accepted]))
 
 
@@ -102,14 +104,11 @@ def test_an_entry_excuses_only_its_cause_in_the_frameworks_class_where_it_gives_
         return made
 
     again, other = WRONG.model_copy(update={"round": 2}), WRONG.model_copy(update={"round": 2, "cause": "other"})
-    assert judged([run(again)], cause="unweighted") == judged([run(other)]) == ["SKIP", "XFAIL"]
+    assert judged([run(again)], cause="unweighted") == ["SKIP", "XFAIL"]
     assert judged([run(other)], cause="unweighted") == judged([run(aggregation="user")]) == ["SKIP", "FAIL"]
     assert judged([run(first=WRONG.model_copy(update={"reproduced": False}))]) == ["SKIP", "FAIL"]
-    entries = [
-        Expected(framework="flwr", strategy="fedavg", reason="known", cause=cause) for cause in (None, "unweighted")
-    ]
-    outcomes = [accept_known(audited([run()]), [run()], [entry])[0] for entry in entries]
-    assert [len(outcome.warnings) for outcome in outcomes] == [1, 0]
+    with pytest.raises(ValueError, match="cause"):
+        Expected(framework="flwr", strategy="fedavg", reason="known")
 
 
 def test_an_inconclusive_outcome_is_never_a_pass_and_decides_the_exit_status_as_documented():

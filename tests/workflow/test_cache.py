@@ -9,6 +9,8 @@ import pytest
 from helpers import FIXTURES, ROOT, TINY, command, config_of, snakemake, write_config
 
 from fltest import read_cell, read_report
+from fltest.core.config import ConfigError
+from fltest.pipeline.fingerprint import Fingerprints
 from fltest.pipeline.plan import Plan
 
 RUNS = ["reference", "flwr"]
@@ -284,3 +286,19 @@ def test_another_interpreter_is_probed_and_runs_the_cell(tmp_path):
     assert command(tmp_path, "diff", config).returncode == 0
     new, old = read_report(tmp_path / "reports" / "test_differential.json").runs
     assert new.versions["flwr"] != old.versions["flwr"] == "0.5"
+
+
+@pytest.mark.parametrize(("keys", "lacking"), [({"device": "cuda"}, "CUDA"), ({"lora": {"rank": 2}}, "peft")])
+def test_a_config_that_needs_more_than_the_conda_environments_have_is_refused(keys, lacking):
+    plan = Plan(config_of(**TINY, **keys), "run", fingerprints=Fingerprints(uses_conda=True))
+    with pytest.raises(ConfigError, match=f"the conda environment of reference has no {lacking}"):
+        plan.check_runnable()
+
+
+def test_a_config_leaves_the_reports_of_a_hunt_and_the_users_own_pages_alone(tmp_path):
+    assert command(tmp_path, "hunt", "--framework=flwr", "--strategy=fedadam", "--rounds=4").returncode == 1
+    (tmp_path / "reports" / "hunt-2.csv").write_text("mine")
+    before = {file: file.read_bytes() for file in tmp_path.glob("reports/**/*.*") if file.is_file()}
+    done = command(tmp_path, "run", write_config(tmp_path, name="hunt"))
+    assert done.stdout.endswith("report: reports/hunt-2.html\n") and any(file.suffix == ".py" for file in before)
+    assert {file: file.read_bytes() for file in before} == before

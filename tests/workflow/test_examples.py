@@ -72,7 +72,7 @@ def test_the_metamorphic_example_through_the_command_and_the_rule(tmp_path):
 
 
 def test_an_expected_divergence_keeps_exit_0(tmp_path):
-    expected = [{"framework": "flwr", "strategy": "fedadam", "reason": "bias correction"}]
+    expected = [{"framework": "flwr", "strategy": "fedadam", "cause": "bias_correction", "reason": "known"}]
     config = write_config(tmp_path, strategy="fedadam", runs=["reference", "flwr"], testing={"expected": expected})
     done = command(tmp_path, "diff", config)
     assert done.returncode == 0

@@ -112,7 +112,7 @@ def test_a_ray_that_times_out_at_its_start_is_started_again(cell):
     assert "Failed to get node info" in (cell.folder / "cell.log").read_text()
 
 
-ERRORS = {"raises": "the client broke", "dies": "client 0 died in round 2", "hangs": "client 0 hung in round 2"}
+ERRORS = {"raises": "the client broke", "dies": "client 0 died in round 2", "hangs": "round 2, at client 0"}
 
 
 def misbehaving(framework, how, note, timeout):

@@ -25,7 +25,7 @@ wildcard_constraints:
 
 def requested_files(wildcards):
     """The config's reports and pages, or only cells when a command such as `shrink` asks for those."""
-    return targets.only_cells() or [*json_reports(wildcards), *(REPORT + suffix for suffix in PAGES)]
+    return targets.only_cells() or [*json_reports(wildcards), *map(targets.page, PAGES)]
 
 
 def json_reports(wildcards):

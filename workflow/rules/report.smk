@@ -19,10 +19,10 @@ rule pages:
         reports=json_reports,
         started=start_unless_pages_exist,
     output:
-        html=report(touch(f"{REPORT}.html"), category="Report"),
-        csv=report(touch(f"{REPORT}.csv"), category="Exports"),
-        junit=report(touch(f"{REPORT}.junit.xml"), category="Exports"),
-        summary=report(touch(f"{REPORT}.summary.csv"), category="Exports"),
+        html=report(touch(targets.page(".html")), category="Report"),
+        csv=report(touch(targets.page(".csv")), category="Exports"),
+        junit=report(touch(targets.page(".junit.xml")), category="Exports"),
+        summary=report(touch(targets.page(".summary.csv")), category="Exports"),
     log:
         "results/logs/pages.log",
     localrule: True

@@ -6,12 +6,12 @@ from typing import Any
 from fltest.frameworks.support import private_imports
 
 
-def simulator_runner(**arguments: Any) -> Any:
+def simulator_class() -> Any:
     """NVFlare's simulator, to run from this process."""
     # The public SimEnv starts a new interpreter in a session of its own, and reports no status.
     from nvflare.private.fed.app.simulator.simulator_runner import SimulatorRunner
 
-    return SimulatorRunner(**arguments)
+    return SimulatorRunner
 
 
 def job_of(recipe: Any) -> Any:

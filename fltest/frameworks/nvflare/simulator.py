@@ -19,7 +19,7 @@ from fltest.federation.facade import Federation
 from fltest.frameworks.nvflare.catalog import sends_differences, server_optimizer, uses_recipe
 from fltest.frameworks.nvflare.controllers import build_controller
 from fltest.frameworks.nvflare.filters import result_filters
-from fltest.frameworks.nvflare.private import job_of, simulator_runner
+from fltest.frameworks.nvflare.private import job_of, simulator_class
 from fltest.frameworks.nvflare.server import (
     POLL_SECONDS,
     JobModel,
@@ -47,7 +47,7 @@ def simulate(job: Any, federation: Federation) -> None:
     job.export_job(str(scratch / "jobs"))
     # The simulator runs its server in a child process; a fork spares it the imports. CUDA cannot be forked.
     multiprocessing.set_start_method("fork" if federation.spec.device == "cpu" else "spawn", force=True)
-    status = simulator_runner(
+    status = simulator_class()(
         job_folder=str(scratch / "jobs" / JOB_NAME),
         workspace=str(scratch / "workspace"),
         n_clients=clients,

@@ -11,7 +11,7 @@ from flwr.common import Error, Message
 from flwr.server import Grid
 
 from fltest._base.errors import FLTestError
-from fltest.apps.errors import describe_error
+from fltest.apps.errors import note_error
 from fltest.federation.status import CellStatus
 from fltest.frameworks.flower.app.clients import FIRST_NODE, RUN_ID, FlowerClients
 from fltest.frameworks.flower.app.messages import kind_of
@@ -67,7 +67,7 @@ class RecordingGrid(Grid):
                 )
             return self._listener.exchange(client, message, self._call)
         except BaseException as error:  # the app's code; the legacy server would count it as one failure of many
-            self._status.add_error(f"client {client}: {describe_error(error)}")
+            note_error(self._status, error, f"client {client}")
             raise
 
     def _call(self, client: int, round: int, message: Any) -> Any:

@@ -1,5 +1,6 @@
 """Reading and changing the messages of both of Flower's APIs."""
 
+import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,21 +18,25 @@ def kind_of(message: Any) -> str:
     return str(message.metadata.message_type).partition(".")[0]
 
 
-def arrays_in(record: Mapping[str, Any]) -> Weights:
+def _decoded(tensors: Mapping[str, bytes]) -> Weights:
     """A tensor that is not NumPy's, such as a tree's bytes, is taken as bytes."""
     arrays = {}
-    for name, array in record.items():
+    for name, data in tensors.items():
         try:
-            arrays[name] = array.numpy()
-        except (TypeError, ValueError, EOFError):
-            arrays[name] = np.frombuffer(array.data, np.uint8)
+            arrays[name] = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        except (ValueError, EOFError):
+            arrays[name] = np.frombuffer(data, np.uint8)
     return {name: array for name, array in arrays.items() if array.size and array.dtype.kind in "biuf"}
 
 
+def arrays_in(record: Mapping[str, Any]) -> Weights:
+    """Return the tensors of an ArrayRecord."""
+    return _decoded({name: array.data for name, array in record.items()})
+
+
 def arrays_of_parameters(parameters: Any) -> Weights:
-    """The legacy API's model."""
-    tensors = enumerate(parameters.tensors)
-    return arrays_in({str(place): Array("", (), parameters.tensor_type, data) for place, data in tensors})
+    """Return the tensors of a model of the legacy API."""
+    return _decoded({str(place): data for place, data in enumerate(parameters.tensors)})
 
 
 def as_record(arrays: Weights) -> Any:

@@ -1,4 +1,4 @@
-"""Running a Flower app from its copy, and then probing its clients."""
+"""Running a Flower app, and recording its clients for the probes."""
 
 import importlib
 import pkgutil
@@ -18,6 +18,7 @@ from fltest.apps.recording import RoundRecorder
 from fltest.apps.run import Recorded
 from fltest.config.apps import App
 from fltest.config.job import Job
+from fltest.config.spec import app_settings
 from fltest.federation.status import CellStatus
 from fltest.frameworks.flower.app.clients import RUN_ID, FlowerClients, RunConfig, make_context
 from fltest.frameworks.flower.app.grid import RecordingGrid
@@ -28,9 +29,9 @@ _ROUNDS_KEY = re.compile(r"(num[-_])?(server[-_])?rounds")
 
 
 def run(job: Job, app: App, scratch: Path) -> Recorded:
-    """`app` is the copy, and its folder the working folder."""
+    """The app's folder is the working folder."""
     spec, status = job.spec, CellStatus(scratch)
-    run_config = {**(app.run_config or {}), **dict(spec.run_config)}
+    run_config = {**(app.run_config or {}), **app_settings(spec)}
     rounds = spec.num_rounds if "num_rounds" in spec.stated else None
     if rounds and (keys := list(filter(_ROUNDS_KEY.fullmatch, run_config))):
         run_config, rounds = run_config | dict.fromkeys(keys, rounds), None

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from flwr.common import ndarrays_to_parameters
 
 from fltest._base.arrays import Weights, digest
-from fltest._base.errors import FLTestError
+from fltest._base.errors import CannotRunError
 from fltest._base.rounds import Reply
 from fltest._base.seeds import derive_seed
 from fltest.apps.calls import Answer, numbers_in
@@ -126,7 +126,7 @@ class ServerListener:
         limits = {f"{start}_{end}" for start in _LEAST_NODES for end in ("nodes", "clients")}
         least = int(max((value for name, value in numbers_in(vars(strategy)).items() if name in limits), default=0))
         if least > clients.nodes and ("num_clients" in self._spec.stated or self._recorder.number > 1):
-            raise FLTestError(
+            raise CannotRunError(
                 f"{place_of(strategy)} waits for {least} nodes, and there are {clients.nodes}; "
                 f"give --nodes {least} (`num_clients` in a config)"
             )

@@ -18,7 +18,7 @@ from nvflare.client.in_process.api import TOPIC_GLOBAL_RESULT, TOPIC_LOCAL_RESUL
 
 from fltest._base.arrays import Weights
 from fltest.apps.calls import Answer, Call, Numbers, ReplayError, numbers_in
-from fltest.apps.forking import in_fork, patience
+from fltest.apps.forking import patience, replay_in_fork
 from fltest.apps.randomness import seed_globals
 from fltest.apps.watching import watching
 from fltest.frameworks.nvflare.job.configs import with_flag
@@ -70,7 +70,7 @@ class Sites:
             raise ReplayError("only a Python script on NVFlare's Client API can be called again")
         for module in call.request.script.slow_imports:  # once, and not in each fork
             importlib.import_module(module)
-        return in_fork(lambda: _run_script(call.request, model, settings, seed), patience(self._seconds))
+        return replay_in_fork(lambda: _run_script(call.request, model, settings, seed), patience(self._seconds))
 
 
 def _run_script(recorded: SiteCall, model: Weights, settings: Numbers, seed: int) -> Answer:

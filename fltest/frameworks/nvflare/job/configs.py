@@ -9,7 +9,7 @@ from typing import Any
 
 from nvflare.fuel.utils.config_factory import ConfigFactory
 
-from fltest._base.errors import FLTestError
+from fltest._base.errors import CannotRunError, FLTestError
 from fltest.config.apps import DEFAULT_NODES, Scalar
 from fltest.config.spec import RunSpec
 
@@ -83,7 +83,7 @@ class JobFolder:
         if isinstance(named, list) and count == default:
             return named
         if named is not asked:
-            raise FLTestError(f"the job has an app for each of its {default} sites, so it cannot run on {count}")
+            raise CannotRunError(f"the job has an app for each of its {default} sites, so it cannot run on {count}")
         for args in (self._meta, *self._workflows()):
             for key in _SITE_COUNTS:
                 if isinstance(args.get(key), int):
@@ -100,7 +100,7 @@ class JobFolder:
         for args in (entry["executor"].setdefault("args", {}) for entry in self._entries("executors")):
             key = "task_script_args" if "task_script_path" in args else "command"
             if key == "command" and key not in args:
-                raise FLTestError("run_config: this job's executor runs no script that could take arguments")
+                raise CannotRunError("run_config: this job's executor runs no script that could take arguments")
             text = args.get(key) or ""
             text = shlex.join(map(str, text)) if isinstance(text, list) else str(text)
             for name, value in values.items():

@@ -1,58 +1,63 @@
-"""Running an NVFlare job from its copy, and gathering what its sites recorded."""
+"""Running an NVFlare job, and gathering what its sites recorded."""
 
 import multiprocessing
 import pickle
 import time
+import traceback
 from pathlib import Path
 
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_seed
 from fltest.apps.calls import ReplayError
-from fltest.apps.errors import last_logged_error
+from fltest.apps.errors import last_logged_error, note_error
 from fltest.apps.forking import in_fork
 from fltest.apps.randomness import seed_globals
 from fltest.apps.run import Recorded
-from fltest.apps.workspace import note_outside_code, uses_torch
 from fltest.config.apps import App
 from fltest.config.job import Job
+from fltest.config.spec import app_settings
 from fltest.federation.status import CellStatus
 from fltest.frameworks.nvflare.job.clients import Sites, as_call
 from fltest.frameworks.nvflare.job.configs import JobFolder, as_flags
-from fltest.frameworks.nvflare.job.export import export_script
+from fltest.frameworks.nvflare.job.export import copy_job, export_script, guard_deployments
 from fltest.frameworks.nvflare.job.tasks import SiteCall
-from fltest.frameworks.nvflare.private import simulator_runner
+from fltest.frameworks.nvflare.private import simulator_class
 
 
 def run(job: Job, app: App, scratch: Path) -> Recorded:
-    """`app` is the copy, and its folder the working folder."""
+    """The app's folder is the working folder."""
     spec, status, folder, asked = job.spec, CellStatus(scratch), scratch / "job", None
-    has_torch, is_script = uses_torch(app.folder), app.entry.suffix == ".py"
-    if is_script:
+    is_script = app.entry.suffix == ".py"
+    guard_deployments(scratch)
 
-        def export() -> list[str] | int | None:
+    def export() -> list[str] | int | None:
+        try:
             seed_globals(derive_seed(spec.seed, "export"))
-            sites = export_script(app.entry, as_flags(dict(spec.run_config)), folder)
-            note_outside_code(status, scratch)
-            return sites
+            return export_script(app.entry, as_flags(app_settings(spec)), folder)
+        except BaseException as error:  # the app's code
+            traceback.print_exc()
+            note_error(status, error)
+            raise
 
+    if is_script:
         try:
             asked = in_fork(export, spec.timeout)
         except ReplayError as error:
             raise FLTestError(str(error)) from None
     else:
-        app.folder.rename(folder)  # NVFlare splits its commands at spaces
+        copy_job(app.folder, folder)
     copy = JobFolder(folder)
     sites = copy.choose_sites(spec, asked)
     status.add_params({"num_clients": len(sites)})
     if "num_rounds" in spec.stated:
         copy.set_rounds(spec.num_rounds)
     if spec.run_config and not is_script:
-        copy.set_script_arguments(dict(spec.run_config))
-    copy.save_with_recorders(scratch, uses_torch=has_torch)
+        copy.set_script_arguments(app_settings(spec))
+    copy.save_with_recorders(scratch, uses_torch=app.uses_torch)
     start = time.perf_counter()
     if ending := _simulate(folder, scratch / "workspace", sites):
         logs = sorted(scratch.glob("workspace/**/log.txt"))
-        raise FLTestError(last_logged_error(logs) or f"NVFlare's simulator ended with status {ending}")
+        raise last_logged_error(logs) or FLTestError(f"NVFlare's simulator ended with status {ending}")
     files = sorted(scratch.glob("calls/*.[0-9]"))
     recorded: list[SiteCall] = [pickle.loads(file.read_bytes()) for file in files]
     seed = derive_seed(spec.seed, "probe")
@@ -62,7 +67,7 @@ def run(job: Job, app: App, scratch: Path) -> Recorded:
 
 def _simulate(job: Path, workspace: Path, sites: list[str]) -> int | None:
     multiprocessing.set_start_method("fork", force=True)  # for the server's process, which is spared its imports
-    return simulator_runner(
+    return simulator_class()(
         job_folder=str(job),
         workspace=str(workspace),
         clients=",".join(sites),

@@ -16,14 +16,14 @@ from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.app_event_type import AppEventType
 
 from fltest._base.arrays import Weights, digest
+from fltest._base.errors import FLTestError
 from fltest._base.rounds import Reply
 from fltest._base.seeds import derive_seed
 from fltest.apps.calls import PROBED_ROUNDS, Answer, numbers_in
-from fltest.apps.errors import describe_error
+from fltest.apps.errors import note_error
 from fltest.apps.laws import Replayed
 from fltest.apps.randomness import seed_globals
 from fltest.apps.recording import RoundRecorder
-from fltest.apps.workspace import note_outside_code
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
 from fltest.frameworks.nvflare.job.aggregator import replay_aggregator
@@ -60,11 +60,11 @@ class ServerRecorder(FLComponent):
         try:
             if event_type == EventType.FATAL_SYSTEM_ERROR:
                 error, reason = sys.exception(), fl_ctx.get_prop(FLContextKey.EVENT_DATA)
-                self._status.add_error(describe_error(error) if error else f"NVFlare stopped: {reason}")
+                note_error(self._status, error or FLTestError(f"NVFlare stopped: {reason}"))
             else:
                 self._follow(event_type, fl_ctx)
         except Exception as error:  # NVFlare would log it and go on, unrecorded
-            self._status.add_error(describe_error(error))
+            note_error(self._status, error)
             raise
 
     def _follow(self, event_type: str, fl_ctx: Any) -> None:
@@ -86,7 +86,6 @@ class ServerRecorder(FLComponent):
                 self._saved = _global_model(fl_ctx)
             case EventType.END_WORKFLOW:
                 self._end(fl_ctx, self._saved)
-                note_outside_code(self._status, self._scratch)
 
     def _add_result(self, fl_ctx: Any) -> None:
         site, result = fl_ctx.get_peer_context().get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_RESULT)

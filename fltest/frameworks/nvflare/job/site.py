@@ -21,14 +21,15 @@ from nvflare.app_common.executors.client_api import in_process_backend
 from fltest._base.arrays import Weights
 from fltest._base.seeds import derive_seed
 from fltest.apps.calls import PROBED_ROUNDS
-from fltest.apps.errors import allow_stack_dumps, describe_error, place_of
+from fltest.apps.errors import allow_stack_dumps, note_error, place_of
+from fltest.apps.preloading import preload_torch
 from fltest.apps.privacy import Claim, Passage, claim_from_names
 from fltest.apps.randomness import seed_globals
-from fltest.apps.workspace import note_outside_code, preload_torch
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
 from fltest.frameworks.nvflare.job.configs import POLL_SECONDS
 from fltest.frameworks.nvflare.job.tasks import NOT_TRAINING, SLOW_IMPORTS, Script, SiteCall, answer_in, model_in
+from fltest.isolation.downloads import note_responses
 from fltest.records.cells import SPEC_FILE
 
 
@@ -45,6 +46,7 @@ class SiteRecorder(FLComponent):
         self._call: SiteCall | None = None
         in_process_backend._RESULT_POLL_INTERVAL = POLL_SECONDS
         allow_stack_dumps(self._scratch)
+        note_responses(self._scratch)
         threading.excepthook = self._note_crash
 
     def requires_materialized_task_result(self, task_name: str) -> bool:
@@ -54,7 +56,7 @@ class SiteRecorder(FLComponent):
     def _note_crash(self, crash: Any) -> None:
         threading.__excepthook__(crash)
         if crash.thread and "trainer" in crash.thread.name and "request to abort" not in str(crash.exc_value):
-            self._status.add_error(f"{self._site}: {describe_error(crash.exc_value)}")
+            note_error(self._status, crash.exc_value, self._site)
 
     def handle_event(self, event_type: str, fl_ctx: Any) -> None:
         try:
@@ -67,7 +69,7 @@ class SiteRecorder(FLComponent):
             elif event_type == EventType.AFTER_TASK_RESULT_FILTER and self._call:
                 self._call.save(self._scratch)
         except Exception as error:  # NVFlare would log it and go on, unrecorded
-            self._status.add_error(f"{self._site} could not be recorded: {describe_error(error)}")
+            note_error(self._status, error, f"{self._site} could not be recorded")
             raise
 
     def _start(self, fl_ctx: Any) -> None:
@@ -116,8 +118,6 @@ class SiteRecorder(FLComponent):
         self._busy.close()
         result, name = fl_ctx.get_prop(FLContextKey.TASK_RESULT), fl_ctx.get_prop(FLContextKey.TASK_NAME)
         answer, (start, header, task) = answer_in(result, self._received), self._open
-        if task:
-            note_outside_code(self._status, self._scratch)
         if name not in NOT_TRAINING and answer.arrays:
             script = self._script(fl_ctx.get_prop(FLContextKey.RUNNER).find_executor(name), name, fl_ctx)
             seconds, round = time.perf_counter() - start, self._status.open_round()

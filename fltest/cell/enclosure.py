@@ -1,0 +1,117 @@
+"""What surrounds a cell that runs a user's code: the protection of files, the notes on what it reads, and its log."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from fltest._base.errors import CannotRunError
+from fltest._base.secrets import is_secret, masked, secrets_among
+from fltest.apps.errors import APP_VARIABLE
+from fltest.apps.preloading import uses_torch
+from fltest.cell.log import MaskedOutput
+from fltest.cell.reads import USES, Reads
+from fltest.config.apps import app_files, describe_app
+from fltest.config.job import Job
+from fltest.config.spec import runs_users_code
+from fltest.isolation.monitor import Monitor, Use
+from fltest.isolation.protection import NO_PROTECTION, Protection, allows_made_up_inputs, end_real_run
+from fltest.records.cells import CHECKPOINT_FILE, CellRecord
+from fltest.records.inputs import INPUTS_FILE, Inputs
+
+SHORTEST_VARIABLE = 8  # of a secret in the environment, where `…_AUTH=basic` is none
+_TEXTS = ("error", "message", "warning", "warnings", "notes", "inconclusive")  # of a record; they may quote the app
+
+
+def _masked(value: Any, secrets: list[str], *, is_text: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(one, secrets, is_text=is_text or key in _TEXTS) for key, one in value.items()}
+    if isinstance(value, list):
+        return [_masked(one, secrets, is_text=is_text) for one in value]
+    return masked(value, secrets) if is_text and isinstance(value, str) else value
+
+
+class Enclosure:
+    """The supervisor holds it as a context, and the cell's worker calls `enter` before any code of the user's runs."""
+
+    def __init__(self, job: Job, folder: Path, scratch: Path, *, with_own_downloads: bool) -> None:
+        spec = job.spec
+        self._job, self._folder = job, folder
+        self.app = describe_app(spec.app, spec.base_dir) if spec.app else None
+        self.protection = Protection(scratch, self.app and self.app.folder) if spec.app or spec.implementation else None
+        self.has_own_downloads = False
+        self._secrets: list[str] = []
+        self._inputs: Inputs | None = None
+        if self.app and self.protection:
+            # The folder is searched here, as the worker's reading would count as the app's.
+            files = list(app_files(self.app.folder))
+            self.has_own_downloads = self.protection.lay_out(files, with_own_downloads=with_own_downloads)
+            self.app = self.app._replace(entry=self.protection.seen(self.app.entry), uses_torch=uses_torch(files))
+            os.environ[APP_VARIABLE] = str(self.app.folder)
+            self._secrets = [*secrets_among(self.app.run_config or {}), *secrets_among(dict(spec.secrets))]
+            self._secrets += [
+                value
+                for name, value in os.environ.items()
+                if is_secret(name, value) and len(value) >= SHORTEST_VARIABLE
+            ]
+        self._reads = Reads(job, folder, scratch) if job.is_cached and runs_users_code(spec) else None
+        self._earlier = self._take_earlier_inputs() if self._reads else None
+        uses = {*(USES if self._reads else ()), *(self.protection.uses_to_observe if self.protection else ())}
+        self._monitor = Monitor(uses, self._observe) if uses else None
+        self._output = MaskedOutput(self._secrets) if self.app else None
+
+    def _take_earlier_inputs(self) -> Inputs | None:
+        """A checkpoint is good only while all that its attempt read is unchanged."""
+        earlier, checkpoint = Inputs.in_folder(self._folder), self._folder / CHECKPOINT_FILE
+        (self._folder / INPUTS_FILE).unlink(missing_ok=True)
+        if earlier and checkpoint.exists() and earlier.are_unchanged(self._job.spec.base_dir):
+            return earlier
+        checkpoint.unlink(missing_ok=True)
+        return None
+
+    def _observe(self, use: Use, path: str) -> int:
+        if self._reads:
+            self._reads.observe(use, self.protection.with_real_paths(path) or "/" if self.protection else path)
+        return self.protection.observe(use, path) if self.protection else 0
+
+    def enter(self) -> None:
+        """Put this process inside. A hunt gives a user's strategy nothing but made-up inputs."""
+        if self._output:
+            self._output.attach()
+        if self.protection:
+            self.protection.enter()
+        if self._monitor:
+            with suppress(OSError):  # then the cell is not cached. Landlock is chosen only where this works.
+                self._monitor.attach()
+        if self.protection and self._job.spec.hunt:
+            if not allows_made_up_inputs():
+                raise CannotRunError(f"no hunt was made: {NO_PROTECTION}")
+            end_real_run()
+
+    def completed(self, record: CellRecord) -> CellRecord:
+        """Return the finished cell's record without secrets, and with what only the enclosure knows."""
+        read = self._inputs.files if self._inputs else {}
+        record.imported = {
+            name: one.digest
+            for name, one in read.items()
+            if name.endswith(".py")
+            and one.digest
+            and str(Path(self._job.spec.base_dir, name)) not in self._job.user_files
+        }
+        if record.error and self.protection:
+            if obstacle := self.protection.obstacle(record.error):
+                record.error, record.cannot_run = f"{record.error}; {obstacle}", True
+            record.error = self.protection.with_real_paths(record.error)
+        return CellRecord.model_validate(_masked(record.model_dump(), self._secrets)) if self.app else record
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        for part in (self._output, self._monitor, self.protection):
+            if part:
+                part.close()
+        if self._reads and self._monitor and self._monitor.saw_everything:
+            self._inputs = self._reads.inputs(self._earlier)
+            self._inputs.save(self._folder)

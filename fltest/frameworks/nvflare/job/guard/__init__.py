@@ -1,0 +1,1 @@
+"""The folder that an audited job gets first on its `PYTHONPATH`."""
