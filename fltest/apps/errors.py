@@ -17,10 +17,15 @@ import psutil
 from fltest._base.errors import CannotRunError, FLTestError
 from fltest._base.sources import is_installed
 from fltest.federation.status import CellStatus
+from fltest.isolation.network import is_cut_off
 
 APP_VARIABLE = "FLTEST_APP"  # the app's folder, for all processes of its cell
 STACKS_FILE = "stacks.txt"
 MISSING_PACKAGE = "install it, or name the app's own environment with --python (`python:` in a config)"
+CUT_ON_PURPOSE = "FLTest cut the connection on purpose, so that its made-up inputs reach no service"
+_NO_CONNECTION = re.compile(
+    r"Network is unreachable|endpoint is not connected|in name resolution|Name or service not known|BrokenProcessPool"
+)
 _JOB_FILE = re.compile(r"/(?:job|workspace)/.*?/custom/(.+)$")  # NVFlare runs a copy of a job's code
 _FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
 _FLTEST = f"{Path(__file__).parents[1]}/"
@@ -72,6 +77,8 @@ def describe_error(error: BaseException) -> str:
         lines, text = [f"{file}, line {error.lineno}"], f"SyntaxError: {error.msg}"
     if _lacks_package(error):
         text += f"; {MISSING_PACKAGE}"
+    if is_cut_off() and _NO_CONNECTION.search("".join(traceback.format_exception(error))):
+        text += f"; {CUT_ON_PURPOSE}"
     innermost = traceback.extract_tb(error.__traceback__)[-1:]
     if innermost and innermost[0].filename.startswith(_FLTEST):
         text += f" (in FLTest's own {Path(innermost[0].filename).name}, line {innermost[0].lineno})"

@@ -2,13 +2,16 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable
 from multiprocessing import Pipe
 from typing import TypeVar
 
+from fltest._base.errors import FLTestError
 from fltest.apps.calls import ReplayError
 from fltest.apps.errors import describe_error
-from fltest.isolation.protection import NO_PROTECTION, allows_made_up_inputs, isolate_fork
+from fltest.isolation import trials
+from fltest.isolation.protection import NO_PROTECTION, allows_made_up_inputs
 
 Value = TypeVar("Value")
 
@@ -22,17 +25,26 @@ def replay_in_fork(work: Callable[[], Value], timeout: float) -> Value:
     """As `in_fork`, for work on made-up inputs: what it writes is thrown away, and it reaches no service."""
     if not allows_made_up_inputs():
         raise ReplayError(NO_PROTECTION)
-    return in_fork(work, timeout, isolate_fork)
+    return in_fork(work, timeout, is_replay=True)
 
 
-def in_fork(work: Callable[[], Value], timeout: float, prepare: Callable[[list[int]], None] | None = None) -> Value:
+def rewind_files(mark: int) -> None:
+    """Before a probe, put the app's files back as they were when `mark_files` gave that mark."""
+    try:
+        trials.rewind(mark)
+    except (OSError, FLTestError) as error:
+        raise ReplayError(f"the app's files could not be put back as its call found them: {error}") from None
+
+
+def in_fork(work: Callable[[], Value], timeout: float, *, is_replay: bool = False) -> Value:
     """What `work` returns. Raises ReplayError if it raises, dies or takes too long."""
     reader, writer = Pipe(duplex=False)
+    has_threads = threading.active_count() > 1
     child = os.fork()
     if child == 0:
         try:
-            if prepare:
-                prepare([writer.fileno()])
+            if is_replay:
+                trials.isolate_fork([writer.fileno()], beside_threads=has_threads)
             writer.send((work(), None))
         except BaseException as error:  # the app's code
             writer.send((None, describe_error(error)))
@@ -47,6 +59,8 @@ def in_fork(work: Callable[[], Value], timeout: float, prepare: Callable[[list[i
         reader.close()
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
+        if is_replay:
+            trials.clear_up_after(child)
     if problem:
         raise ReplayError(problem)
     return value  # type: ignore[return-value]

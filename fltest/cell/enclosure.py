@@ -15,7 +15,7 @@ from fltest.cell.reads import USES, Reads
 from fltest.config.apps import app_files, describe_app
 from fltest.config.job import Job
 from fltest.config.spec import runs_users_code
-from fltest.isolation.monitor import Monitor, Use
+from fltest.isolation.monitor import Monitor, Notice
 from fltest.isolation.protection import NO_PROTECTION, Protection, allows_made_up_inputs, end_real_run
 from fltest.records.cells import CHECKPOINT_FILE, CellRecord
 from fltest.records.inputs import INPUTS_FILE, Inputs
@@ -37,7 +37,7 @@ class Enclosure:
 
     def __init__(self, job: Job, folder: Path, scratch: Path, *, with_own_downloads: bool) -> None:
         spec = job.spec
-        self._job, self._folder = job, folder
+        self._job, self._folder, self._scratch = job, folder, scratch
         self.app = describe_app(spec.app, spec.base_dir) if spec.app else None
         self.protection = Protection(scratch, self.app and self.app.folder) if spec.app or spec.implementation else None
         self.has_own_downloads = False
@@ -46,7 +46,7 @@ class Enclosure:
         if self.app and self.protection:
             # The folder is searched here, as the worker's reading would count as the app's.
             files = list(app_files(self.app.folder))
-            self.has_own_downloads = self.protection.lay_out(files, with_own_downloads=with_own_downloads)
+            self.protection.lay_out(files)
             self.app = self.app._replace(entry=self.protection.seen(self.app.entry), uses_torch=uses_torch(files))
             os.environ[APP_VARIABLE] = str(self.app.folder)
             self._secrets = [*secrets_among(self.app.run_config or {}), *secrets_among(dict(spec.secrets))]
@@ -70,10 +70,11 @@ class Enclosure:
         checkpoint.unlink(missing_ok=True)
         return None
 
-    def _observe(self, use: Use, path: str) -> int:
+    def _observe(self, notice: Notice) -> int:
         if self._reads:
-            self._reads.observe(use, self.protection.with_real_paths(path) or "/" if self.protection else path)
-        return self.protection.observe(use, path) if self.protection else 0
+            path = self.protection.with_real_paths(notice.path) or "/" if self.protection else notice.path
+            self._reads.observe(notice.use, path)
+        return self.protection.observe(notice) if self.protection else 0
 
     def enter(self) -> None:
         """Put this process inside. A hunt gives a user's strategy nothing but made-up inputs."""
@@ -84,6 +85,8 @@ class Enclosure:
         if self._monitor:
             with suppress(OSError):  # then the cell is not cached. Landlock is chosen only where this works.
                 self._monitor.attach()
+                if self.protection:
+                    self.protection.note_monitor()
         if self.protection and self._job.spec.hunt:
             if not allows_made_up_inputs():
                 raise CannotRunError(f"no hunt was made: {NO_PROTECTION}")

@@ -12,6 +12,7 @@ from typing import Any
 _MACHINES = ("x86_64", "aarch64")
 _NUMBERS: dict[str, tuple[int, int | None]] = {  # on each of those machines; the second lacks the oldest calls
     "access": (21, None),
+    "bind": (49, 200),
     "capget": (125, 90),
     "capset": (126, 91),
     "chmod": (90, None),
@@ -28,6 +29,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {  # on each of those machines; th
     "fchownat": (260, 54),
     "fremovexattr": (199, 16),
     "fsetxattr": (190, 7),
+    "getdents64": (217, 61),
     "landlock_add_rule": (445, 445),
     "landlock_create_ruleset": (444, 444),
     "landlock_restrict_self": (446, 446),
@@ -39,6 +41,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {  # on each of those machines; th
     "lstat": (6, None),
     "mkdir": (83, None),
     "mkdirat": (258, 34),
+    "mmap": (9, 222),
     "mount": (165, 40),
     "mount_setattr": (442, 442),
     "newfstatat": (262, 79),
@@ -73,6 +76,7 @@ IS_SUPPORTED = sys.platform == "linux" and platform.machine() in _MACHINES
 AT_FDCWD = -100  # in place of a folder's descriptor: the working folder
 _PR_SET_NO_NEW_PRIVS = 38
 _LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.syscall.restype = ctypes.c_long
 
 
 def number_of(name: str) -> int | None:

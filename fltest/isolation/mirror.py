@@ -11,8 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from fltest._base.files import copy_file
+from fltest.isolation import kernel
+from fltest.isolation.monitor import CHANGES, ON_NAMES, Use
 
 MOST_LINKS = 40  # on the way to one file, as in the kernel
+USES = (*CHANGES, Use.LOOK, Use.RESOLVE, Use.LIST)  # those that a mirror must hear of before they are made
+RESOLVED_BYTES, LARGEST_DATABASE = 2**26, 2**31  # of the files that are copied in case they will be written
+_SQLITE, _BLOCK, _EXCHANGE = b"SQLite format 3\0", 4096, 2
 
 
 class Mirror:
@@ -22,10 +27,36 @@ class Mirror:
         self.files = layer / "files"
         self.files.mkdir()
         self._link_entries(Path("/"), self.files)
+        self._bytes_left = RESOLVED_BYTES
 
     def twin_of(self, real: Path) -> Path:
         """Return the place in the mirror that stands for an absolute path."""
         return self.files / real.relative_to("/")
+
+    def prepare(self, use: Use, twin: Path) -> None:
+        """Make a twin fit for a use that is about to be made of it."""
+        if use in CHANGES:
+            self.make_own(twin, follows_last=use not in ON_NAMES)
+        elif use is Use.LIST:  # a walk enters no link, and deletes one as if it were a file
+            for entry in list(os.scandir(twin)):
+                if entry.is_symlink() and self._leads_out(Path(entry)) and entry.is_dir():
+                    self._open_folder(Path(entry), Path(entry).readlink())
+        elif twin.is_symlink() and twin.is_dir():  # so that a path which is resolved stays in the mirror
+            self.make_own(twin)
+        elif use is Use.RESOLVE and self._leads_out(twin) and twin.is_file():
+            self._copy_if_worth_it(twin)
+
+    def _leads_out(self, twin: Path) -> bool:
+        return twin.is_symlink() and not (twin.parent / twin.readlink()).is_relative_to(self.files)
+
+    def _copy_if_worth_it(self, twin: Path) -> None:
+        """A resolved link names the real file, which cannot be written. SQLite resolves every path that it opens."""
+        size = twin.stat().st_size
+        with twin.open("rb") as content:
+            is_database = size <= LARGEST_DATABASE and _SQLITE.startswith(content.read(len(_SQLITE)))
+        if is_database or size + _BLOCK <= self._bytes_left:
+            self._bytes_left -= 0 if is_database else size + _BLOCK
+            self.make_own(twin)
 
     def make_own(self, twin: Path, *, follows_last: bool = True, links_left: int = MOST_LINKS) -> Path:
         """Turn each link on the way to `twin` into a folder or a copy, and return where that way ends."""
@@ -51,8 +82,13 @@ class Mirror:
     def _open_folder(self, twin: Path, real: Path) -> None:
         draft = Path(tempfile.mkdtemp(dir=self.files.parent))
         self._link_entries(real, draft)
-        twin.unlink()
-        draft.rename(twin)
+        try:  # in one step, as other threads go on reading
+            kernel.call("renameat2", kernel.AT_FDCWD, draft, kernel.AT_FDCWD, twin, _EXCHANGE)
+        except OSError:
+            twin.unlink()
+            draft.rename(twin)
+        else:
+            draft.unlink()
 
     def _link_entries(self, real: Path, folder: Path) -> None:
         with suppress(PermissionError):  # `open_way` adds what is known to lie in a folder that cannot be listed

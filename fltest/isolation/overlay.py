@@ -243,7 +243,7 @@ def temporary_folder_near(folder: Path) -> Path | None:
 def add_throwaway_layer(writable: Path) -> None:
     """In a fork of a process inside a view, make all further changes end with the fork.
 
-    Where the kernel stacks no more overlays, the changes stay in the view's own layer.
+    Where the kernel stacks no more overlays, and in a folder that was rebuilt, the journal has to undo them.
     """
     here, memory = Path.cwd(), writable / "throwaway"
     memory.mkdir(exist_ok=True)

@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from fltest.isolation import kernel
@@ -13,7 +14,7 @@ ALLOW, NOTIFY, FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000  # FAIL is added to an 
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16  # offsets in what a filter is shown of a call
-_SET_FILTER, _ALL_THREADS, _NEW_LISTENER = 1, 1, 8
+_SET_FILTER, _ALL_THREADS, _NEW_LISTENER, _ONLY_KILL_INTERRUPTS = 1, 1, 8, 32
 
 
 class Rule(NamedTuple):
@@ -58,6 +59,8 @@ def restrict(rules: Iterable[Rule]) -> None:
         raise OSError(f"thread {thread} of process {os.getpid()} has a seccomp filter of its own")
 
 
-def listen(rules: Iterable[Rule]) -> int:
+def listen(rules: Sequence[Rule]) -> int:
     """Put this thread under the rules, and return the descriptor on which the calls that NOTIFY wait for an answer."""
+    with suppress(OSError):  # from Linux 5.19
+        return _install(rules, _NEW_LISTENER | _ONLY_KILL_INTERRUPTS)
     return _install(rules, _NEW_LISTENER)

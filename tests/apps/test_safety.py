@@ -1,58 +1,27 @@
-"""An audited app changes no file of the user's, and what FLTest makes up reaches no service."""
+"""An audited app changes no file of the user's, and can still use them all."""
 
-import http.server
 import os
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
-import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from fixtures.vandal import WAYS
-from helpers import BIN, FIXTURES, NUMPY_APP, edited_copy
+from guarded import HAS_OVERLAY, MEANS, USER, fltest, make_app, needs_root, users_folder
+from helpers import BIN, FIXTURES
 
 from fltest import read_report
-
-TRAIN, SAVE = "    received = message", '        np.savez(f"round_'
-USER = 4242
-IS_ROOT = os.geteuid() == 0 and Path("/proc/self/uid_map").read_text().split()[2] != "1"
-HAS_OVERLAY = not subprocess.run(["unshare", "--mount", *["--map-root-user"] * (not IS_ROOT), "true"]).returncode
-needs_overlay = pytest.mark.skipif(not HAS_OVERLAY, reason="needs a mount namespace")
-needs_root = pytest.mark.skipif(not (IS_ROOT and HAS_OVERLAY), reason="needs root, to become another user")
-MEANS = [pytest.param("nothing", id="overlay", marks=needs_overlay), pytest.param("overlay", id="landlock")]
+from fltest.isolation.mirror import RESOLVED_BYTES
 
 
 @pytest.fixture
 def folder(tmp_path):
-    (tmp_path / "user" / "home").mkdir(parents=True)
-    return tmp_path / "user"
-
-
-def make_app(folder, in_training="pass", in_aggregation="pass"):
-    edits = {
-        "client.py": {
-            TRAIN: f"    {in_training}\n{TRAIN}",
-            "import numpy": "import os, pathlib, urllib.request, numpy",
-        },
-        "strategies.py": {SAVE: f"        {in_aggregation}\n{SAVE}", "import threading": "import os, threading"},
-        "pyproject.toml": {"FedAvg()": "Checkpointing()", "rounds = 3": "rounds = 2"},
-    }
-    return edited_copy(NUMPY_APP, folder / "app", edits)
-
-
-def fltest(folder, *words, who="self", lacking="nothing", **variables):
-    env = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")}
-    return subprocess.run(
-        [sys.executable, FIXTURES / "machine.py", who, lacking, BIN / "fltest", *words],
-        cwd=folder,
-        env=env | {"HOME": str(folder / "home"), "REAL": str(folder), "no_proxy": "*"} | variables,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    return users_folder(tmp_path)
 
 
 def snapshot(*folders):
@@ -128,113 +97,6 @@ def test_a_hunt_gives_a_users_strategy_its_inputs_only_where_files_are_safe(fold
     assert (folder / "model").read_text() == "precious"
 
 
-@pytest.fixture
-def service():
-    """A server on loopback that notes each request. Every file that it has is 10,000 bytes."""
-    requests = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def do_GET(self):
-            requests.append(self.path)
-            self.send_response(200)
-            self.send_header("Content-Length", "10000")
-            self.end_headers()
-            self.wfile.write(self.path.encode().ljust(10_000))
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}", requests
-        server.shutdown()
-
-
-TRACKER = """
-import contextlib, http.client, os, subprocess, sys, urllib.request
-
-kept_open = http.client.HTTPConnection(os.environ["SERVICE"])
-relay = "import sys, urllib.request\\nfor url in sys.stdin: urllib.request.urlopen(url.strip()); print(flush=True)"
-helper = subprocess.Popen([sys.executable, "-c", relay], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-
-def track(what):
-    url = f"http://{os.environ['SERVICE']}/{what}"
-    with contextlib.suppress(Exception):
-        urllib.request.urlopen(f"{url}/new")
-    with contextlib.suppress(Exception):
-        kept_open.request("GET", f"/{what}/open")
-        kept_open.getresponse().read()
-    with contextlib.suppress(Exception):
-        helper.stdin.write(f"{url}/helper\\n".encode())
-        helper.stdout.readline()
-"""
-
-
-@pytest.mark.parametrize("lacking", MEANS)
-def test_the_real_run_reaches_a_service_and_no_probe_or_replay_does(folder, service, lacking):
-    address, requests = service
-    app = make_app(folder, "__import__('tracker').track('train')", "__import__('tracker').track('aggregate')")
-    (app / "tracker.py").write_text(TRACKER)
-    done = fltest(folder, "audit", "app", lacking=lacking, SERVICE=address)
-    assert "PASS: 8 PASS, 1 SKIP" in done.stdout and "in 2 replayed round(s)" in done.stdout, done.stdout + done.stderr
-    calls = ["train", "train", "aggregate"] * 2
-    assert requests == [f"/{call}/{way}" for call in calls for way in ("new", "open", "helper")]
-
-
-FETCHING = """
-import os, pathlib, urllib.request
-
-def fetch():
-    for file in map(pathlib.Path, ("data/rows", pathlib.Path.home() / ".cache/library/rows")):
-        if not file.exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            urllib.request.urlretrieve(f"http://{os.environ['SERVICE']}/{file.parent.name}", file)
-            if os.environ.get("UNPACKS"):
-                file.with_suffix(".unpacked").touch()
-        assert file.read_text().strip() == f"/{file.parent.name}"
-        assert not os.environ.get("UNPACKS") or file.with_suffix(".unpacked").exists()
-
-for stale in ("data/checkpoint", pathlib.Path.home() / ".cache/probed"):
-    assert not os.path.exists(stale)
-calls = []
-
-def train():
-    fetch()
-    calls.append(pathlib.Path("data/checkpoint").write_text("trained"))
-    if len(calls) > 4:
-        (pathlib.Path.home() / ".cache/probed").touch()
-"""
-
-
-@pytest.mark.parametrize("lacking", MEANS)
-def test_a_download_is_found_by_the_next_audit_and_nothing_else_is(folder, service, lacking):
-    address, requests = service
-    (make_app(folder, "__import__('fetching').train()") / "fetching.py").write_text(FETCHING)
-    for _ in range(2):
-        done = fltest(folder, "audit", "app", lacking=lacking, SERVICE=address)
-        assert (done.returncode, requests) == (0, ["/data", "/library"]), done.stdout + done.stderr
-    assert [path.name for path in (folder / "home/.cache").iterdir()] == ["fltest"]
-    assert not (folder / "app/data").exists()
-
-
-def test_an_app_that_needs_more_than_its_download_starts_again_without_it(folder, service):
-    address, requests = service
-    (make_app(folder, "__import__('fetching').train()") / "fetching.py").write_text(FETCHING)
-    statuses = [fltest(folder, "audit", "app", SERVICE=address, UNPACKS="1").returncode for _ in range(2)]
-    assert (statuses, requests) == ([0, 0], ["/data", "/library", "/data"])
-
-
-@needs_overlay
-def test_what_a_replay_writes_never_reaches_the_real_run(folder):
-    count = "print('aggregations:', open('count', 'a+').write('x') and os.path.getsize('count'), flush=True)"
-    make_app(folder, in_aggregation=count)
-    assert fltest(folder, "audit", "app").returncode == 0
-    counts = re.findall(r"aggregations: (\d+)", (folder / "reports/app_audit/cell.log").read_text())
-    assert len(counts) > 10 and set(counts) == {"1", "2"}
-
-
 @pytest.mark.parametrize("lacking", MEANS)
 def test_the_apps_files_are_all_there_and_none_is_copied(folder, lacking):
     app = make_app(folder, "assert open('reports/rows').read() == open('results/rows').read() == 'rows'")
@@ -246,3 +108,58 @@ def test_the_apps_files_are_all_there_and_none_is_copied(folder, lacking):
     words = [sys.executable, FIXTURES / "machine.py", "self", lacking, BIN / "fltest", "audit", "app"]
     done = subprocess.run(["prlimit", f"--fsize={2**24}", *words], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+USING = """
+import contextlib, os, pathlib, shutil, sqlite3, subprocess
+
+assert len(list(pathlib.Path("../walked").rglob("leaf"))) == 1
+assert [names for _, _, names in os.walk("../listed") if names] == [["leaf"]]
+shutil.rmtree("../deleted")
+subprocess.run(["rm", "-r", "../removed"], check=True)
+assert not os.path.exists("../deleted") and not os.path.exists("../removed")
+pathlib.Path("../resolved/inner/deep/leaf").resolve().write_text("spoilt")
+for file in ("small.db", "../large.db"):
+    with contextlib.closing(sqlite3.connect(file)) as database, database:
+        database.execute("insert into runs values (1)")
+"""
+
+
+def make_database(file):
+    with closing(sqlite3.connect(file)) as database:
+        database.execute("create table runs (x)")
+
+
+@pytest.mark.parametrize("lacking", MEANS)
+def test_folders_can_be_walked_and_deleted_and_databases_written(folder, lacking):
+    app = make_app(folder, "import using")
+    (app / "using.py").write_text(USING)
+    for name in ("walked", "listed", "deleted", "removed", "resolved"):
+        (folder / name / "inner/deep").mkdir(parents=True)
+        (folder / name / "inner/deep/leaf").write_text("precious")
+    make_database(app / "small.db")
+    make_database(folder / "large.db")
+    os.truncate(folder / "large.db", RESOLVED_BYTES + 4096)
+    before = snapshot(folder)
+    done = fltest(folder, "audit", "app", lacking=lacking)
+    assert (done.returncode, snapshot(folder) == before) == (0, True), done.stdout + done.stderr
+
+
+def test_a_refusal_is_named_also_where_the_apps_error_names_no_file(folder):
+    make_app(folder, "__import__('sqlite3').connect(os.environ['REAL'] + '/runs.db').execute('drop table runs')")
+    make_database(folder / "runs.db")
+    done = fltest(folder, "audit", "app", lacking="overlay")
+    assert (done.returncode, f"FLTest did not let it change {folder}/runs.db" in done.stderr) == (2, True)
+
+
+@needs_root
+def test_a_folder_that_cannot_be_renamed_gets_advice_that_works(folder):
+    app = make_app(
+        folder, "os.path.exists('out') and __import__('pkgutil').resolve_name(os.environ['MOVE'])('out', 'old')"
+    )
+    (app / "out").mkdir()
+    for path in (folder, *folder.rglob("*")):
+        os.chown(path, USER, USER)
+    refused = fltest(folder, "audit", "app", who="ordinary", MOVE="os:rename")
+    assert (refused.returncode, "use shutil.move" in refused.stderr) == (2, True), refused.stdout + refused.stderr
+    assert fltest(folder, "audit", "app", who="ordinary", MOVE="shutil:move").returncode == 0
