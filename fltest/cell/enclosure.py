@@ -12,6 +12,7 @@ from fltest.apps.errors import APP_VARIABLE
 from fltest.apps.preloading import uses_torch
 from fltest.cell.log import MaskedOutput
 from fltest.cell.reads import USES, Reads
+from fltest.cell.variables import note_variables
 from fltest.config.apps import app_files, describe_app
 from fltest.config.job import Job
 from fltest.config.spec import runs_users_code
@@ -82,6 +83,8 @@ class Enclosure:
             self._output.attach()
         if self.protection:
             self.protection.enter()
+        if self._reads:
+            note_variables(self._scratch)
         if self._monitor:
             with suppress(OSError):  # then the cell is not cached. Landlock is chosen only where this works.
                 self._monitor.attach()

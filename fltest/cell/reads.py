@@ -9,9 +9,11 @@ from pathlib import Path
 
 from fltest._base.sources import is_installed
 from fltest.cell.environment import PACKAGE
+from fltest.cell.variables import variables_read
 from fltest.config.job import Job
 from fltest.isolation.monitor import Use
 from fltest.records.inputs import CHANGED, Input, Inputs
+from fltest.records.variables import Variables
 
 USES = (Use.READ, Use.LOOK)
 _SYSTEM = ("/proc/", "/sys/", "/etc/", "/lib", "/usr/lib", "/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/")
@@ -24,6 +26,8 @@ class Reads:
 
     def __init__(self, job: Job, folder: Path, scratch: Path) -> None:
         self._base_dir, self._began = job.spec.base_dir, time.time_ns()
+        self._scratch, self._environment = scratch, dict(os.environ)
+        self._sources = job.user_files  # a framework may run copies of them
         environments = (f"{prefix}/{part}" for prefix in {sys.prefix, sys.base_prefix} for part in _OF_PYTHON)
         own = (f"{place}/" for place in (PACKAGE, scratch, scratch.resolve(), folder, job.data_dir))
         self._left_out = (*_SYSTEM, *_SHARED, *environments, *own)
@@ -54,7 +58,10 @@ class Reads:
                     come_or_gone.add(path)
         files = {path: Input.of(Path(path), is_read=is_read, began=self._began) for path, is_read in reads.items()}
         files |= dict.fromkeys(come_or_gone, Input(kind="other", digest=CHANGED))
+        opened = (Path(path) for path, one in files.items() if one.kind == "file" and one.digest)
+        names = variables_read(self._scratch, [*opened, *map(Path, self._sources)])
         return Inputs(
+            variables=Variables.of(names, self._environment, earlier.variables if earlier else None),
             base_dir=self._base_dir,
             files={path.removeprefix(f"{self._base_dir}/"): files[path] for path in sorted(files)},
         )

@@ -12,6 +12,7 @@ from fltest._base.files import write_atomically
 from fltest._base.seeds import stable_hash
 from fltest._base.sources import file_digest
 from fltest.records.stored import Record
+from fltest.records.variables import Variables
 
 INPUTS_FILE = "inputs.json"
 CHANGED = "changed while the cell ran"  # in place of a digest
@@ -64,6 +65,7 @@ class Inputs(Record):
 
     base_dir: str
     files: Mapping[str, Input]
+    variables: Variables
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Inputs | None":
@@ -79,7 +81,9 @@ class Inputs(Record):
         write_atomically(folder / INPUTS_FILE, json.dumps(self.model_dump(exclude_none=True)))
 
     def are_unchanged(self, base_dir: str) -> bool:
-        """Whether the cell would read the same again, from a config in that folder."""
+        """Whether the cell would read the same again, from a config in that folder and in this environment."""
+        if not self.variables.are_still_in(os.environ):
+            return False
         for name, found in self.files.items():
             # After a move, a file outside may be reached by its old path or from the new place.
             beside = os.path.normpath(Path(base_dir, os.path.relpath(Path(self.base_dir, name), self.base_dir)))
