@@ -28,6 +28,7 @@ class Mirror:
         self.files.mkdir()
         self._link_entries(Path("/"), self.files)
         self._bytes_left = RESOLVED_BYTES
+        self._listed: set[tuple[Path, int]] = set()
 
     def twin_of(self, real: Path) -> Path:
         """Return the place in the mirror that stands for an absolute path."""
@@ -37,14 +38,21 @@ class Mirror:
         """Make a twin fit for a use that is about to be made of it."""
         if use in CHANGES:
             self.make_own(twin, follows_last=use not in ON_NAMES)
-        elif use is Use.LIST:  # a walk enters no link, and deletes one as if it were a file
-            for entry in list(os.scandir(twin)):
-                if entry.is_symlink() and self._leads_out(Path(entry)) and entry.is_dir():
-                    self._open_folder(Path(entry), Path(entry).readlink())
+        elif use is Use.LIST:
+            self._open_folders_in(twin)
         elif twin.is_symlink() and twin.is_dir():  # so that a path which is resolved stays in the mirror
             self.make_own(twin)
         elif use is Use.RESOLVE and self._leads_out(twin) and twin.is_file():
             self._copy_if_worth_it(twin)
+
+    def _open_folders_in(self, twin: Path) -> None:
+        """A walk enters no link, and deletes one as if it were a file."""
+        if (listed := (twin, twin.stat().st_ino)) not in self._listed:  # a long listing takes many calls
+            self._listed.add(listed)
+            for entry in list(twin.iterdir()):
+                with suppress(OSError):
+                    if entry.is_dir() and self._leads_out(entry):
+                        self._open_folder(entry, entry.readlink())
 
     def _leads_out(self, twin: Path) -> bool:
         return twin.is_symlink() and not (twin.parent / twin.readlink()).is_relative_to(self.files)
