@@ -1,11 +1,12 @@
 """What FLTest makes up reaches no service, and leaves nothing that the real run or another probe could find."""
 
+import os
 import shutil
 import socket
 import uuid
 
 import pytest
-from guarded import MEANS, fltest, log_of, make_app, serving, users_folder
+from guarded import MEANS, USER, fltest, log_of, make_app, needs_root, serving, users_folder
 from helpers import FIXTURES
 
 PASSED = "PASS: 8 PASS, 1 SKIP"
@@ -98,11 +99,14 @@ def test_probes_and_replays_may_use_processes_of_their_own_and_no_local_service(
 
 
 @pytest.mark.parametrize("lacking", MEANS)
-def test_what_a_replay_writes_never_reaches_the_real_run(folder, lacking):
+@pytest.mark.parametrize("who", ["self", pytest.param("ordinary", marks=needs_root)])
+def test_what_a_replay_writes_never_reaches_the_real_run(folder, who, lacking):
     app = make_app(folder, in_aggregation="__import__('diary').write(server_round)")
     shutil.copy(FIXTURES / "diary.py", app)
     (app / "client.py").write_text((app / "client.py").read_text() + "import diary\n")
-    done = fltest(folder, "audit", "app", lacking=lacking)
+    for path in (folder, *folder.rglob("*")) if who == "ordinary" else ():
+        os.chown(path, USER, USER)
+    done = fltest(folder, "audit", "app", who=who, lacking=lacking)
     assert PASSED in done.stdout and "in 2 replayed round(s)" in done.stdout, done.stdout + done.stderr
     assert "could not be" not in done.stdout
 
