@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Runs a command in a network namespace with only loopback, where the machine allows that.
 OFFLINE := scripts/offline.sh
 
-.PHONY: install frameworks run test test-slow test-slurm lint format benchmark pins
+.PHONY: install frameworks run test test-quick test-slow test-slurm lint format benchmark pins
 
 install: $(VENV)/.installed
 
@@ -19,8 +19,13 @@ frameworks: install
 run: install
 	$(BIN)/snakemake --cores all --quiet rules host progress
 
+# Many tests start processes, which would each compile the package where Python may not write bytecode.
 test: install
+	$(BIN)/python -m compileall -q fltest
 	$(OFFLINE) $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-quick: install
+	$(OFFLINE) $(BIN)/pytest --numprocesses 2 tests/unit
 
 test-slow: install
 	$(BIN)/pytest -m slow --numprocesses 2
@@ -39,6 +44,7 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(BIN)/python -c 'from fltest.reporting.catalogue import manual_page; print(manual_page(), end="")' > docs/causes.md
 	$(BIN)/snakefmt Snakefile workflow/rules
 
 benchmark: frameworks

@@ -9,8 +9,8 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 from fltest._base.seeds import stable_hash
-from fltest.audit.outcomes import audit_outcomes
 from fltest.config.labels import Labeller
+from fltest.judging.outcomes import audit_outcomes
 from fltest.records.findings import Audit, Finding
 from fltest.records.reports import Report, RunResult, now, summarise
 from fltest.reporting.overview import Overview

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fltest._base.arrays import Examples, Weights
     from fltest._base.errors import ConfigError, FLTestError
     from fltest._base.hooks import Turn
-    from fltest.api import Result, run
+    from fltest.api import Result, audit, hunt, run
     from fltest.config.descriptor import Backend, Engine
     from fltest.federation.facade import Federation
     from fltest.records.cells import read_cell
@@ -25,7 +25,7 @@ _HOMES = {
     "_base.arrays": ("Examples", "Weights"),
     "_base.errors": ("ConfigError", "FLTestError"),
     "_base.hooks": ("Turn",),
-    "api": ("Result", "run"),
+    "api": ("Result", "audit", "hunt", "run"),
     "config.descriptor": ("Backend", "Engine"),
     "tasks.protocol": ("Task",),
     "trace.recorder": ("Recorder",),
@@ -47,6 +47,8 @@ __all__ = [
     "Task",
     "Turn",
     "Weights",
+    "audit",
+    "hunt",
     "read_cell",
     "read_report",
     "run",

@@ -1,25 +1,29 @@
-"""Running a config from Python."""
+"""Running a config, an audit or a hunt from Python."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from fltest._base.errors import CANNOT_RUN, ConfigError, FLTestError
+from fltest.config.flags import Written
 from fltest.config.loading import config_from_data, load_config
+from fltest.pipeline.assessor import Assessor
+from fltest.pipeline.auditing import AuditRequest, run_audit
+from fltest.pipeline.hunt_plan import HuntRequest, plan_hunt
 from fltest.pipeline.invoke import Options, run_snakemake
-from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
 from fltest.pipeline.request import Request
-from fltest.records.reports import Outcome, RunResult
+from fltest.records.reports import Coverage, Outcome, RunResult
+from fltest.testing.coverage import coverage_of
 from fltest.testing.verdict import passes
 
 
 @dataclass(frozen=True)
 class Result:
-    """Every outcome and run of one call of `run`."""
+    """Every outcome and run of one call of `run`, `audit` or `hunt`."""
 
     outcomes: list[Outcome]
     runs: list[RunResult]
@@ -29,6 +33,11 @@ class Result:
     def failures(self) -> list[Outcome]:
         """The outcomes whose status is FAIL."""
         return [outcome for outcome in self.outcomes if outcome.status == "FAIL"]
+
+    @property
+    def coverage(self) -> Coverage:
+        """How many rounds and clients were judged, and what was not checked."""
+        return coverage_of(self.outcomes, self.runs)
 
     @property
     def passed(self) -> bool:
@@ -57,11 +66,78 @@ def run(
     else:
         plan = Plan(load_config(config), command, output)
     plan.check_runnable()
-    if run_snakemake(Request(plan, quiet=True), Options(cores=cores, fresh=fresh)) == CANNOT_RUN:
-        runs = map(Judge(plan).result, plan.cells_for(*plan.kinds))
+    return _carry_out(plan, Options(cores=cores, fresh=fresh), strict=strict)
+
+
+def audit(
+    folder: str | Path,
+    *,
+    strategy: Written | None = None,
+    nodes: int | None = None,
+    rounds: int | None = None,
+    run_config: Mapping[str, Any] | None = None,
+    python: str | Path | None = None,
+    seed: int | None = None,
+    timeout: float | None = None,
+    keep_trace: bool = False,
+    output: str | Path = "reports",
+    strict: bool = False,
+) -> Result:
+    """Audit a Flower app, an NVFlare job or a stored trace, as `fltest audit` would.
+
+    A failed check is in the result. FLTestError is raised when it could not run.
+    """
+    request = AuditRequest(
+        folder=os.fspath(folder),
+        output=os.fspath(output),
+        strategy=strategy,
+        nodes=nodes,
+        rounds=rounds,
+        run_config=json.loads(json.dumps(dict(run_config or {}), default=_plain)),
+        python=None if python is None else os.fspath(python),
+        seed=seed,
+        timeout=timeout,
+        keep_trace=keep_trace,
+    )
+    overview, _ = run_audit(request, lambda notice: None)
+    return Result(overview.outcomes, list(overview.runs.values()), strict)
+
+
+def hunt(
+    *,
+    framework: str | Sequence[str] | None = None,
+    strategy: Written | Sequence[Written] | None = None,
+    implementation: str | None = None,
+    rounds: int | None = None,
+    seed: int = 786,
+    name: str = "hunt",
+    output: str | Path = "reports",
+    cores: int | None = None,
+    fresh: bool = False,
+    strict: bool = False,
+) -> Result:
+    """Fuzz strategies with synthetic rounds, as `fltest hunt` would.
+
+    A failure is in the result. FLTestError is raised when nothing could run.
+    """
+    request = HuntRequest(
+        framework=[framework] if isinstance(framework, str) else framework,
+        strategy=[strategy] if isinstance(strategy, str | Mapping) else strategy,
+        implementation=implementation,
+        rounds=rounds,
+        seed=seed,
+        name=name,
+        output=os.fspath(output),
+    )
+    return _carry_out(plan_hunt(request), Options(cores=cores, fresh=fresh), strict=strict)
+
+
+def _carry_out(plan: Plan, options: Options, *, strict: bool) -> Result:
+    if run_snakemake(Request(plan, quiet=True), options) == CANNOT_RUN:
+        runs = map(Assessor(plan).result, plan.cells_for(*plan.kinds))
         reason = next((run.error for run in runs if run.cannot_run), "the reason is on standard error")
         raise FLTestError(f"{plan.config._source} could not run; {reason}")
-    overview = Judge(plan).overview(*plan.kinds)
+    overview = Assessor(plan).overview(*plan.kinds)
     return Result(overview.outcomes, list(overview.runs.values()), strict)
 
 

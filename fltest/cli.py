@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("folder", help="the app's or the job's folder, a job.py, or a trace")
     audit.add_argument(
         "--strategy",
-        help="a name, '{name: …, params: {…}}' or my_formula.py:Mine (default: the app's own; fedavg for a trace)",
+        help="a name, '{name: …, params: {…}}' or my_formula.py:Mine (default: the app's or the trace's own)",
     )
     audit.add_argument("--nodes", type=_positive, help="clients (default: the app's own number, or 2)")
     audit.add_argument("--rounds", type=_positive, help="default: the app's own number")
@@ -97,6 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     install = add("install", "install:install", "make an environment for a framework, or for another release of one")
     install.add_argument("framework", nargs="+", help="appfl, pfl, fluke, or a release such as flwr==1.12.0")
     install.add_argument("--fresh", action="store_true", help="make it again")
+    explain = add("explain", "inspect:explain", "say what a cause means, why it matters and how to fix it")
+    explain.add_argument("cause", nargs="?", help="as a report names it (default: list them all)")
     add("list", "inspect:catalog", "list backends, strategies, datasets, models, attacks and defenses")
     init = add("init", "inspect:init", "write a config to start from")
     init.add_argument("config", nargs="?", default="fltest.yaml", help="default: fltest.yaml")

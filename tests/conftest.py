@@ -41,7 +41,7 @@ class Cells:
         runs.append({"app": str(EXAMPLES / "apps" / "flower_app")})
         self.launcher.warm_up(specs_of(strategy="fedavgm", runs=runs))
 
-    def lay_out(self, spec, audit=True):
+    def lay_out(self, spec, audit=True, keep_trace=False):
         folder = Path(tempfile.mkdtemp(dir=self.root))
         data = self.data
         if (
@@ -51,16 +51,17 @@ class Cells:
             data = self.root / data_key(source_of(spec))
             if not data.exists():
                 prepare(source_of(spec), data)
-        (folder / SPEC_FILE).write_text(Job(spec=spec, data_dir=str(data), audit=audit).model_dump_json())
+        job = Job(spec=spec, data_dir=str(data), audit=audit, keep_trace=keep_trace)
+        (folder / SPEC_FILE).write_text(job.model_dump_json())
         return folder
 
-    def of_spec(self, spec, audit=True):
-        self.folder = folder = self.lay_out(spec, audit)
+    def of_spec(self, spec, audit=True, keep_trace=False):
+        self.folder = folder = self.lay_out(spec, audit, keep_trace)
         return read_cell(folder / (FAILURE_FILE if self.launcher.run(folder) else METRICS_FILE))
 
-    def __call__(self, framework="reference", audit=True, folder=FIXTURES, **keys):
+    def __call__(self, framework="reference", audit=True, folder=FIXTURES, keep_trace=False, **keys):
         (spec,) = specs_of(folder, **{**TINY, "runs": [framework], **keys})
-        return self.of_spec(spec, audit)
+        return self.of_spec(spec, audit, keep_trace)
 
 
 @pytest.fixture(scope="session")

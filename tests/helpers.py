@@ -14,12 +14,12 @@ import pytest
 import yaml
 from rich.console import Console
 
-from fltest.audit.outcomes import audit_outcomes
 from fltest.config.environments import version_of
 from fltest.config.labels import Labeller
 from fltest.config.loading import config_from_data
 from fltest.config.spec import aggregation_source, effective_settings
 from fltest.core.orchestrator import expand_run_specs
+from fltest.judging.outcomes import audit_outcomes
 from fltest.records.findings import Audit
 from fltest.records.reports import Report, RunResult, summarise
 from fltest.reporting.overview import Overview
@@ -86,7 +86,18 @@ def remarks(record):
     """All that a user is told of an app's cell."""
     audit = record.audit
     texts = [text for check in audit.checks for text in (check.message, check.warning)]
-    return "\n".join(filter(None, [*(one.message for one in audit.findings), *texts, *audit.notes, *audit.warnings]))
+    return "\n".join(
+        filter(
+            None,
+            [
+                *(one.message for one in audit.findings),
+                *texts,
+                *audit.notes,
+                *audit.warnings,
+                *(one.why for one in audit.unchecked),
+            ],
+        )
+    )
 
 
 def command(folder, *words, program="fltest", env=None):

@@ -36,7 +36,7 @@ def to_numpy(tensor: Any) -> tuple[np.ndarray, str]:
     return (array.astype(np.float32), "bfloat16") if is_bfloat16 else (array, array.dtype.name)
 
 
-def is_positional(weights: Weights) -> bool:
+def is_positional(weights: Mapping[str, Any]) -> bool:
     """Whether these arrays were a plain list, and so are named by their places."""
     return all(name == str(place) for place, name in enumerate(weights))
 

@@ -95,7 +95,7 @@ class Delivery:
     client: ClientId
     node: str  # who the framework said was called
     told: Told
-    received: Callable[[], Weights]
+    received: Callable[[], Weights] | None  # None if it was not seen
     state: tuple[str, str] = ("", "")  # the digests of what the client found kept, and of what it left
     training: Sequence[TrainingGap] = ()
 
@@ -115,6 +115,9 @@ class Round:
     sampled: Sequence[ClientId] | None = None  # whom a sampler chose, before a schedule may have replaced them
     evaluations: Sequence[Evaluation] = ()
     reported: Mapping[str, float] = field(default_factory=dict)  # the server's aggregate of the evaluations
+    reporter: str | None = None  # the code that made that
+    unseen: str | None = None  # why there is no result to judge
+    modified_inputs: bool = False  # the server changed the replies that it was given
 
     @property
     def weights(self) -> np.ndarray:

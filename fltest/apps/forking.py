@@ -8,8 +8,8 @@ from multiprocessing import Pipe
 from typing import TypeVar
 
 from fltest._base.errors import FLTestError
-from fltest.apps.calls import ReplayError
 from fltest.apps.errors import describe_error
+from fltest.checks._replay import ReplayError
 from fltest.isolation import trials
 from fltest.isolation.protection import NO_PROTECTION, allows_made_up_inputs
 

@@ -1,26 +1,33 @@
-"""The server's side of an app's cell: each round and evaluation is audited and stored as it ends."""
+"""Writing an app's trace, and showing each of its rounds to the judge as it ends.
+
+Only the tensors that the clients send are recorded. The server may hold more, as with frozen or personal layers.
+"""
 
 import re
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fltest._base.arrays import Weights, digest, float_names
-from fltest._base.rounds import Reply, Round
-from fltest.apps.calls import Answer, Numbers
-from fltest.apps.evaluation import ReportedMetrics
-from fltest.apps.laws import Aggregate
-from fltest.apps.rounds import Server, StrategyAudit, written_definition
+from fltest._base.arrays import Weights, digest, float_names, named_like
+from fltest._base.rounds import ClientId, Reply
+from fltest.apps.forking import patience, replay_in_fork
+from fltest.apps.randomness import seed_globals
+from fltest.checks._replay import PROBED_ROUNDS, Answer, Numbers, Replayed
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
+from fltest.judging.judge import Judge
 from fltest.records.cells import ARRAYS_FOLDER, KEPT_FOLDER, TRACE_FOLDER, Metrics
-from fltest.records.findings import Audit
-from fltest.trace.writer import write_failing_round, write_round, write_start
+from fltest.trace.arrays import write_failing_round
+from fltest.trace.folder import FolderTrace
+from fltest.trace.format import MODEL, UNFILTERED, CallEntry, CallKind, Claim, Definition, Header, Server
 
+# Has the strategy aggregate these replies, so many rounds after the open one. Returns the new model, which is empty if
+# the old one stays, and whether it changed a reply.
+AggregateAgain = Callable[[Sequence[Reply], int], tuple[Weights, bool]]
 _USUAL_METRICS = {"accuracy": r"(^|[-_])acc(uracy)?$", "loss": r"(^|[-_])loss$"}
 
 
@@ -29,92 +36,146 @@ class RoundRecorder:
 
     def __init__(self, job: Job, scratch: Path) -> None:
         self._job, self._scratch, self._status = job, scratch, CellStatus(scratch)
+        self._trace = FolderTrace(scratch / TRACE_FOLDER)
         self.number = 1  # of the round that is under way
         self.model: Weights | None = None  # None until the first one goes out, or when the app may start afresh
-        self._audits: list[StrategyAudit] = []
-        self._strategy: Any = None
-        self._open: tuple[Round, Server] | None = None
+        self._judge: Judge | None = None
+        self._strategies: list[Any] = []
+        self._like: Weights = {}  # the tensors that the clients of the last strategy send
+        self._before: Weights = {}
         self._metrics: Metrics = {}
-        self._reported = ReportedMetrics()
-        self._unseen: list[int] = []
         self._has_kept_arrays = False
-        self._seconds = 0.0
+
+    def add_own_call(
+        self, round: int, client: ClientId, kind: CallKind, place: str, received: Weights, answer: Answer
+    ) -> str:
+        """Record what a client's own code was given and gave back, inside its mods. Return the call's id."""
+        entry = answer.entry(client, kind, place=place)
+        return self._trace.add_call(round, entry, {MODEL: received}, {MODEL: answer.arrays})
+
+    def add_passage(
+        self, round: int, client: ClientId, claim: Claim, base: Weights, before: Weights, after: Weights
+    ) -> None:
+        """Record one reply's way through a privacy mod. `base` is what to subtract from it to get the update."""
+        entry = CallEntry(client=client, kind="filter", place=claim.place, claim=claim)
+        self._trace.add_call(round, entry, {MODEL: base, UNFILTERED: before}, {MODEL: after})
+
+    def _view(self, model: Weights, *, fill: bool = False) -> Weights:
+        """Return the tensors that the clients send. With `fill`, zeros stand for those that the server lacks."""
+        like, model = self._like, named_like(model, self._like)
+        if fill:
+            fits = {name for name in like if name in model and model[name].shape == like[name].shape}
+            return {name: model[name] if name in fits else np.zeros_like(like[name]) for name in like}
+        return {name: model[name] for name in like if name in model}
+
+    def _started(self, server: Server, initial: Weights) -> Judge:
+        if self._judge is None:
+            spec, dtypes = self._job.spec, {name: array.dtype.name for name, array in initial.items()}
+            self._trace.start(Header(dtypes=dtypes, server=server), initial)
+            claim = spec.strategy.definition(spec.base_dir) if "strategy" in spec.stated else None
+            self._judge = Judge(self._trace.header, claim)
+        return self._judge
 
     def begin(
         self,
         strategy: Any,
         server: Server,
         sent: Weights,
-        replies: Sequence[Reply],
-        received: Sequence[Weights | None],
-        aggregate: Aggregate | None = None,
+        replies: Sequence[tuple[Reply, Weights | None]],
+        again: AggregateAgain | None = None,
+        left_out: Callable[[str], object] = lambda name: False,
     ) -> None:
-        """The replies are in, and `strategy` is about to aggregate them. `sent` is the model that went out."""
-        start, spec = time.perf_counter(), self._job.spec
-        if not self._audits or strategy is not self._strategy:
-            override = spec.strategy.definition(spec.base_dir) if "strategy" in spec.stated else None
-            self._audits.append(StrategyAudit(server, override, sent, replies[0].arrays))
-            self._strategy, self.model = strategy, None
-            if self.number == 1:
-                self._status.add_params(
-                    {"strategy": spec.strategy.written() if override else written_definition(server)}
-                )
-                if self._job.keep_trace:
-                    write_start(self._scratch / TRACE_FOLDER, self._audits[0].header, self._audits[0].initial)
-        round = self._audits[-1].round(self.number, self.model or sent, replies, received)
-        if aggregate and self._job.audit:
-            self._audits[-1].test_laws(round, aggregate)
-        self._open = round, server
-        self._seconds += time.perf_counter() - start
+        """Record the replies that `strategy` is about to aggregate, each with the model that its client received.
+
+        `sent` is the model that went out, and `left_out` tells the tensors that the server is set not to aggregate.
+        """
+        start, spec, trace = time.perf_counter(), self._job.spec, self._trace
+        if not self._strategies:
+            self._status.add_params(
+                {"strategy": spec.strategy.written() if "strategy" in spec.stated else server.written()}
+            )
+        if not self._strategies or strategy is not self._strategies[-1]:
+            self._like = {name: array for name, array in replies[0][0].arrays.items() if not left_out(name)}
+            self._strategies.append(strategy)
+            self.model = None
+        changes: dict[str, Any] = {"run": len(self._strategies) - 1}
+        if "strategy" in spec.stated:
+            named = Definition(name=spec.strategy.name, params=dict(spec.strategy.params))
+            changes |= {"definition": named, "claims_definition": True}
+        server, self._before = server.model_copy(update=changes), self._view(self.model or sent, fill=True)
+        judge = self._started(server, self._before)
+        if self.number > PROBED_ROUNDS + 1 and not self._job.keep_trace:
+            trace.drop(self.number - 1)
+        for reply, received in replies:
+            given = {} if received is None else {MODEL: self._view(received, fill=True)}
+            entry = CallEntry(client=reply.client, weight=reply.weight)
+            trace.add_call(self.number, entry, given, {MODEL: self._view(reply.arrays)})
+        trace.note(self.number, server=server)
+        if again and self._job.audit:
+            judge.replay(trace.round(self.number, self._before), partial(self._replay, again), server)
+        judge.seconds += time.perf_counter() - start
+
+    def _replay(self, again: AggregateAgain, rounds: Sequence[Sequence[Reply]], seed: int) -> Replayed:
+        """Aggregating changes the strategy, so it is done on a copy of the process."""
+
+        def work() -> Replayed:
+            seed_globals(seed)
+            model, digests, is_modified = self._before, [], False
+            for ahead, replies in enumerate(rounds):
+                made, has_modified = again(replies, ahead)
+                model, is_modified = made or model, is_modified or has_modified
+                digests.append(digest(model))
+            return Replayed(model, digests, is_modified)
+
+        return replay_in_fork(work, patience(0))
 
     def end(self, result: Weights | None) -> None:
-        """The new global model, or None if it was not seen."""
-        assert self._open is not None
-        start, (round, server), self._open = time.perf_counter(), self._open, None
-        audit = self._audits[-1]
-        round = replace(round, result=result or {})
-        if self._job.audit:
-            audit.check(round, server)
-            if result and not self._has_kept_arrays and audit.audit().finding:
-                self._has_kept_arrays = True
-                write_failing_round(self._scratch / KEPT_FOLDER / ARRAYS_FOLDER, round, audit.expected)
-        if self._job.keep_trace and result:
-            write_round(self._scratch / TRACE_FOLDER, replace(round, result=audit.view(result)))
-        self._seconds += time.perf_counter() - start
+        """End the round with the new global model, which is None if it was not seen."""
+        if result:
+            self._trace.add_aggregate(self.number, self._before, self._view(result))
+        else:
+            unseen = "FLTest did not see the model that the server made of it"
+            self._trace.add_aggregate(self.number, self._before, None, unseen=unseen)
         self._advance(result)
 
-    def end_unseen(self, result: Weights) -> None:
-        """A round in which no model came back that FLTest can read."""
-        self._unseen.append(self.number)
+    def end_unseen(self, server: Server, result: Weights) -> None:
+        """End a round in which no model came back that FLTest can read."""
+        if self._judge is None:
+            self._started(server, result)
+            self._strategies.append(None)  # the header's model is then no strategy's first
+        unseen = "no reply holds a readable model, as under secure aggregation"
+        self._trace.add_aggregate(self.number, None, None, unseen=unseen)
         self._advance(result or None)
 
     def _advance(self, result: Weights | None) -> None:
-        self.model, self.number = result, self.number + 1
-        model = result or {}
+        assert self._judge
+        start, judge, round = time.perf_counter(), self._judge, self._trace.round(self.number)
+        if self._job.audit:
+            judge.look_at(round, self._trace.server(self.number))
+            if round.result and not self._has_kept_arrays and judge.audit().finding:
+                self._has_kept_arrays = True
+                write_failing_round(self._scratch / KEPT_FOLDER / ARRAYS_FOLDER, round, judge.expected)
+        judge.seconds += time.perf_counter() - start
+        self.model, self.number, model = result, self.number + 1, result or {}
         total = sum(float(model[name][np.isfinite(model[name])].sum(dtype=np.float64)) for name in float_names(model))
         self._metrics = {"weights_digest": digest(model) if result else "not seen", "gm_weight_sum": total}
-        self._save()
+        self._save(judge)
 
-    def evaluation(self, answers: Sequence[Answer], reported: Numbers, place: str) -> None:
-        """What the server reports of the clients' evaluation, after the last round that ended."""
-        if self._metrics and answers:
-            self._reported.look_at(self.number - 1, answers, reported, place)
-            for usual, pattern in _USUAL_METRICS.items():
-                if names := [name for name in reported if re.search(pattern, name, re.IGNORECASE)]:
-                    self._metrics[usual] = float(reported[min(names, key=lambda name: ("train" in name, len(name)))])
-            self._save()
+    def evaluation(self, answers: Sequence[tuple[ClientId, Answer]], reported: Numbers, place: str) -> None:
+        """Record the clients' evaluation of the last round's model, and what the code at `place` reports of it."""
+        if not (self._judge and self._metrics and answers):
+            return
+        trace, number = self._trace, self.number - 1
+        if trace.aggregation(number).reporter is None:
+            for client, answer in answers:
+                trace.add_call(number, answer.entry(client, "evaluate"), {}, {})
+            trace.note(number, reported=reported, reporter=place)
+            self._judge.look_at_evaluation(trace.round(number), trace.server(number))
+        for usual, pattern in _USUAL_METRICS.items():
+            if names := [name for name in reported if re.search(pattern, name, re.IGNORECASE)]:
+                self._metrics[usual] = float(reported[min(names, key=lambda name: ("train" in name, len(name)))])
+        self._save(self._judge)
 
-    def _save(self) -> None:
+    def _save(self, judge: Judge) -> None:
         self._status.add_round(self.number - 1, self._metrics)
-        whole = Audit(checks=self._reported.checks(), seconds=self._seconds)
-        whole.inconclusive = dict.fromkeys(self._unseen, "no reply holds a readable model, as under secure aggregation")
-        whole.is_built_in = all(audit.server.is_built_in for audit in self._audits)
-        for part in (audit.audit() for audit in self._audits):
-            for finding in part.findings:
-                whole.add(finding)
-            whole.inconclusive |= part.inconclusive
-            whole.error_over_bound |= part.error_over_bound
-            whole.warnings = list(dict.fromkeys(whole.warnings + part.warnings))
-            whole.notes = list(dict.fromkeys(whole.notes + part.notes))
-            whole.laws = whole.laws or part.laws
-        self._status.save_audit(whole)
+        self._status.save_audit(judge.audit())

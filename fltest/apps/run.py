@@ -3,31 +3,22 @@
 import importlib
 import sys
 import time
-from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fltest._base.errors import CannotRunError, FLTestError
-from fltest.apps.calls import Call, Clients
 from fltest.apps.errors import allow_stack_dumps
 from fltest.apps.preloading import preload_torch
-from fltest.apps.privacy import Passage, check_privacy
-from fltest.apps.probes import probe_clients
+from fltest.checks._replay import Clients, ReplayError
 from fltest.config.apps import OLDEST_RELEASES, RUNNERS, App
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
 from fltest.isolation.downloads import note_responses
-from fltest.isolation.protection import allows_made_up_inputs, end_real_run
-
-
-class Recorded(NamedTuple):
-    """What a framework's runner returns: the first rounds' calls, and the clients to make them again."""
-
-    clients: Clients
-    training: Sequence[Call]
-    evaluations: Sequence[Call]
-    passages: Sequence[Passage]
+from fltest.isolation.protection import NO_PROTECTION, allows_made_up_inputs, end_real_run
+from fltest.judging.judge import judge_clients
+from fltest.records.cells import TRACE_FOLDER
+from fltest.trace.folder import FolderTrace
 
 
 def run_app(job: Job, app: App, scratch: Path) -> None:
@@ -38,7 +29,7 @@ def run_app(job: Job, app: App, scratch: Path) -> None:
     sys.dont_write_bytecode, sys.argv = True, sys.argv[:1]
     if app.uses_torch:
         preload_torch()
-    recorded: Recorded = _runner(app.framework).run(job, app, scratch)
+    clients: Clients | ReplayError = _runner(app.framework).run(job, app, scratch)
     if not status.history():
         reasons = "".join(f"; {warning}" for warning in status.warnings())
         raise FLTestError(f"the app ended, and in no round did a client send a model{reasons}")
@@ -46,8 +37,9 @@ def run_app(job: Job, app: App, scratch: Path) -> None:
         start, audit = time.perf_counter(), status.audit()
         if allows_made_up_inputs():
             end_real_run()
-        checks = list(probe_clients(recorded.clients, recorded.training, recorded.evaluations))
-        audit.checks = [*checks, *audit.checks, *check_privacy(recorded.passages)]
+        else:
+            clients = ReplayError(NO_PROTECTION)
+        audit.checks[:0] = judge_clients(FolderTrace(scratch / TRACE_FOLDER), clients)
         audit.seconds += time.perf_counter() - start
         status.save_audit(audit)
 

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils.data import DataLoader
 
 from fltest._base.arrays import to_numpy
-from fltest.apps.calls import ModelTensor, Observation
+from fltest.checks._replay import ModelTensor, Observation
 
 
 @dataclass

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights
-from fltest.apps.calls import Observation
 from fltest.apps.errors import own_file
+from fltest.checks._replay import Observation
 
 OTHER_LIBRARIES = ("tensorflow", "keras", "jax", "mlx", "paddle")
 

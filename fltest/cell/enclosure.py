@@ -22,7 +22,7 @@ from fltest.records.cells import CHECKPOINT_FILE, CellRecord
 from fltest.records.inputs import INPUTS_FILE, Inputs
 
 SHORTEST_VARIABLE = 8  # of a secret in the environment, where `…_AUTH=basic` is none
-_TEXTS = ("error", "message", "warning", "warnings", "notes", "inconclusive")  # of a record; they may quote the app
+_TEXTS = ("error", "message", "warning", "warnings", "notes", "inconclusive", "why")  # they may quote the app
 
 
 def _masked(value: Any, secrets: list[str], *, is_text: bool = False) -> Any:

@@ -21,8 +21,9 @@ SHARED = "shared"
 PACKAGE = Path(__file__).parents[1]
 # Source that every cell runs. Reading configs, checking and reporting are not here, so editing them trains nothing.
 SHARED_SOURCES = (
-    *(f"{room}/*.py" for room in ("_base", "attacks", "audit", "cell", "defenses", "federation", "frameworks")),
-    *(f"{room}/*.py" for room in ("apps", "hunt", "isolation", "records", "strategies", "tasks", "trace")),
+    *(f"{room}/*.py" for room in ("_base", "attacks", "cell", "checks", "defenses", "diagnosis", "federation")),
+    *(f"{room}/*.py" for room in ("apps", "frameworks", "hunting", "isolation", "records", "strategies")),
+    *("judging/judge.py", "tasks/*.py", "trace/*.py"),
     *(f"config/{name}.py" for name in ("apps", "backends", "choices", "descriptor", "hunts", "job", "knobs", "spec")),
 )
 

@@ -14,7 +14,6 @@ from fltest._base import usercode
 from fltest._base.errors import INTERRUPTED, CannotRunError, plain_message
 from fltest._base.files import write_atomically
 from fltest.apps.errors import ask_for_stacks, dumped_line, note_error
-from fltest.audit.attendance import missing_round
 from fltest.cell.edits import edited_file
 from fltest.cell.enclosure import Enclosure
 from fltest.cell.environment import installed_versions, versions_used
@@ -22,6 +21,8 @@ from fltest.cell.log import log_to
 from fltest.cell.progress import CellProgress
 from fltest.cell.sandbox import enter_app_sandbox, enter_sandbox, make_scratch
 from fltest.cell.supervisor import Interrupted, supervise
+from fltest.checks.delivery import WRONG_DEVICE
+from fltest.checks.participation import missing_round
 from fltest.config.job import Job
 from fltest.config.spec import effective_settings
 from fltest.federation.checkpoint import Checkpoint
@@ -38,8 +39,9 @@ from fltest.records.cells import (
     move_results,
 )
 from fltest.records.findings import Finding
+from fltest.records.mishaps import FILES_EDITED, mishap_in
 from fltest.records.stored import with_checksum
-from fltest.trace.format import round_folder
+from fltest.trace.folder import FolderTrace, round_folder
 
 FAILED = 1
 OS_ERROR_BASE = 200  # plus errno: on a full disk, the exit status is the only way left to say why
@@ -80,8 +82,10 @@ def _run_attempts(folder: Path, scratches: contextlib.ExitStack, lifeline: Any) 
         if not (enclosure.has_own_downloads and status.error() and not status.history()):
             break
         print("it failed with the downloads of an earlier audit, so it starts again without them", flush=True)
-    record = _record(job, scratch, status, error, time.perf_counter() - start)
-    return enclosure.completed(record), scratch
+    record = enclosure.completed(_record(job, scratch, status, error, time.perf_counter() - start))
+    if job.keep_trace and (trace := scratch / KEPT_FOLDER / TRACE_FOLDER).exists():
+        FolderTrace(trace).finish(record.error if error else None)  # the record's has no secret in it
+    return record, scratch
 
 
 def _supervise(
@@ -114,9 +118,7 @@ def _record(job: Job, scratch: Path, status: CellStatus, error: str | None, seco
         audit.warnings += status.warnings()
         for message in status.device_uses():
             audit.add(
-                Finding(
-                    round=len(history) + 1, stage="delivery", cause="wrong_device", message=message, reproduced=True
-                )
+                Finding(round=len(history) + 1, stage="delivery", cause=WRONG_DEVICE, message=message, reproduced=True)
             )
     params, rounds = effective_settings(spec), spec.num_rounds
     if spec.app:
@@ -139,6 +141,7 @@ def _record(job: Job, scratch: Path, status: CellStatus, error: str | None, seco
         error=error,
         stopped=stopped,
         cannot_run=bool(error) and status.cannot_run(),
+        mishap=FILES_EDITED if edited else mishap_in(error) or status.mishap(),
         duration_seconds=round(seconds, 3),
         params=params,
         versions=versions_used(spec, installed_versions()),
@@ -154,7 +157,7 @@ def _work(job: Job, folder: Path, scratch: Path, status: CellStatus, enclosure: 
         enter_sandbox(scratch, job.spec.device)
         enclosure.enter()
         if job.spec.hunt:
-            from fltest.hunt.run import run_hunt
+            from fltest.hunting.run import run_hunt
 
             return run_hunt(job, scratch)
         from fltest.federation.facade import run_backend  # torch, unless the process is warm

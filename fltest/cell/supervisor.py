@@ -15,6 +15,7 @@ import psutil
 
 from fltest.cell.progress import CellProgress
 from fltest.federation.status import CellStatus
+from fltest.records.mishaps import OUT_OF_MEMORY, TIMED_OUT
 
 POLL_SECONDS = 0.25
 HANG_ROUNDS, HANG_SECONDS = 5, 2  # a round has hung if it has taken that many times the longest, and that long
@@ -56,6 +57,8 @@ def supervise(
             if stop_signals or lifeline in ready:
                 raise Interrupted
             done, code = os.waitpid(worker, 0 if ended in ready else os.WNOHANG)
+            if done and os.waitstatus_to_exitcode(code) == -signal.SIGKILL:
+                status.add_mishap(OUT_OF_MEMORY)
             if reason := _dead_client(status) or status.error():
                 return reason + (f" ({_ending(code)})" if done and code else "")
             if done:
@@ -64,6 +67,7 @@ def supervise(
             if time.monotonic() > deadline:
                 if on_timeout:
                     on_timeout(status, worker)
+                status.add_mishap(TIMED_OUT)
                 return f"timed out after {timeout:g} s{_how_far(status, began)} (see the `timeout` key)"
     finally:
         _end_descendants(worker)

@@ -25,7 +25,7 @@ from fltest.defenses import DEFENSES
 from fltest.records.cells import CellRecord
 from fltest.records.findings import Audit, Finding
 from fltest.strategies import STRATEGIES
-from fltest.trace.format import Header, ReplyEntry
+from fltest.trace.format import Aggregation, CallEntry, End, Header
 
 
 def _warm_up(modules: list[str]) -> None:
@@ -33,7 +33,7 @@ def _warm_up(modules: list[str]) -> None:
     for module in ("numpy.random", "fltest.federation.facade", *modules):
         with contextlib.suppress(Exception):  # the cell that needs it imports it again, and reports the error
             importlib.import_module(module)
-    for record in (Job, CellRecord, Audit, Finding, Header, ReplyEntry):
+    for record in (Job, CellRecord, Audit, Finding, Aggregation, CallEntry, End, Header):
         record.model_rebuild()
     for params in {**STRATEGIES, **ATTACKS, **DEFENSES}.values():
         params.model_rebuild()

@@ -106,3 +106,20 @@ def schema(arguments: Namespace) -> int:
     """Print the config's JSON Schema."""
     print(json.dumps(json_schema(), indent=1))
     return 0
+
+
+def explain(arguments: Namespace) -> int:
+    """Print one entry of the catalogue of causes, or a line for each."""
+    from fltest.checks import cause_named
+    from fltest.reporting.catalogue import explanation, listed
+
+    causes = listed()
+    if arguments.cause is None:
+        print("\n".join(f"{cause}: {cause.means}" for cause in causes))
+        return 0
+    try:  # a report may put the stage before it, and an error after it
+        cause = cause_named(arguments.cause.partition(":")[0].rpartition("/")[2])
+    except ValueError as error:
+        raise FLTestError(str(error)) from None
+    print(explanation(cause))
+    return 0

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from fltest._base.errors import FLTestError
-from fltest.audit.outcomes import audit_outcomes
 from fltest.cell.environment import installed_versions
 from fltest.config.loading import config_from_data
+from fltest.judging.outcomes import audit_outcomes
+from fltest.pipeline.assessor import Assessor
 from fltest.pipeline.invoke import Options, train
-from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
 from fltest.records.cells import CellRecord
 from fltest.records.reports import RunResult
@@ -56,7 +56,7 @@ FAULTS = {
     "normalised_over_all_clients": (1, "aggregation", "weights_not_normalised"),
     "normalised_over_failed_too": (1, "aggregation", "weights_not_normalised"),
     "zeroed_without_replies": (1, "aggregation", "changed_without_replies"),
-    "evaluation_unweighted": (1, "evaluation", "metrics_unweighted"),
+    "evaluation_unweighted": (1, "evaluation", "metric_unweighted"),
     "stale_model_evaluated": (1, "evaluation", "wrong_model_evaluated"),
     "client_state_lost": (2, "delivery", "state_lost"),
     "client_state_shared": (1, "delivery", "state_mixed_up"),
@@ -175,7 +175,7 @@ def run_trials(cases: Sequence[tuple[str, str | None]], options: Options, *, ver
         runs += [{"framework": name, **KNOBS_FOR.get(fault, {})} for name in ("reference", backend)]
     plan = Plan(config_from_data({**EXPERIMENT, "runs": runs}, Path("selftest")), "run")
     train(plan, plan.grid, options, verbose=verbose)
-    by_id = {result.run_id: result for result in map(Judge(plan).result, plan.grid)}
+    by_id = {result.run_id: result for result in map(Assessor(plan).result, plan.grid)}
     results = [by_id[spec.run_id] for spec in plan.specs]
     return [
         Trial(framework, fault, run, cross_framework([reference, run])[0].status == "FAIL")

@@ -8,8 +8,8 @@ import yaml
 
 from fltest._base.errors import ConfigError
 from fltest.commands.check import options_of, plan_of
+from fltest.pipeline.assessor import Assessor
 from fltest.pipeline.invoke import train
-from fltest.pipeline.judge import Judge
 from fltest.reporting.overview import printable
 from fltest.reporting.terminal import make_console, say
 from fltest.shrinking.reproducers import SHRUNK_GROUP, reproduce
@@ -42,7 +42,7 @@ def shrink(arguments: Namespace) -> int:
         shrinker = Shrinker(plan, failure, arguments.budget, replace(options, fresh=False), verbose=arguments.verbose)
         smallest = shrinker.shrink(case)
         file = plan.reports.free_path(f"{plan.stem}_shrunk_{number}", ".yaml")
-        runs = [Judge(plan).result(cell) for cell in plan.grid if cell.spec.run_id in failure.evidence["run_ids"]]
+        runs = [Assessor(plan).result(cell) for cell in plan.grid if cell.spec.run_id in failure.evidence["run_ids"]]
         versions = sorted({f"{name} {version}" for run in runs for name, version in run.versions.items()})
         notes = [*printable(shrinker.failure.detail).splitlines(), f"with {', '.join(versions)}"]
         data = smallest.standalone(file.stem, config._base_dir, file.parent)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, WrapValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, model_validator
 
 from fltest._base.model import CODE_REFERENCE, Count, Model, Natural, NonNegative, OneOf
 from fltest.config.backends import aliases, backends
@@ -115,13 +115,19 @@ class Relation(Model):
         return self.expect or RELATIONS[self.relation][1]
 
 
+def _known_cause(text: str) -> str:
+    from fltest.checks import cause_named  # here, since few configs need all checks loaded
+
+    return str(cause_named(text))
+
+
 class Expected(Model):
     """A known divergence that the user accepts."""
 
     framework: Framework
     strategy: Annotated[str, OneOf("strategy", STRATEGIES)]
     reason: Annotated[str, Field(min_length=1)]
-    cause: Annotated[str, Field(min_length=1)]
+    cause: Annotated[str, Field(min_length=1), AfterValidator(_known_cause)]
 
 
 class Testing(Block):

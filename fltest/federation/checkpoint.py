@@ -15,23 +15,24 @@ from safetensors.numpy import load, save
 
 from fltest._base import usercode
 from fltest._base.rounds import Layout
-from fltest.audit.auditor import Auditor
-from fltest.audit.delivery import DeliveryCheck
-from fltest.audit.lineage import Lineage
-from fltest.audit.sample import Sample
-from fltest.audit.sampling import SamplingCheck
-from fltest.audit.steps import Operands, StepSearch
-from fltest.audit.warnings import Warnings
+from fltest.checks import ROUND_CHECKS
+from fltest.checks._check import Rounds
 from fltest.config.spec import RunSpec
 from fltest.defenses.fldetector import Detection, FLDetector
+from fltest.diagnosis.aggregates import Aggregates
+from fltest.diagnosis.lineage import Lineage
+from fltest.diagnosis.sample import Sample
+from fltest.diagnosis.steps import Operands, StepSearch
+from fltest.diagnosis.warnings import Warnings
 from fltest.federation.detection import Detector
 from fltest.federation.formula import FormulaAggregator
 from fltest.federation.plain_state import Decoder, Encoder
 from fltest.federation.server import Memory
+from fltest.judging.judge import Judge
 from fltest.records.cells import KEPT_FOLDER
-from fltest.records.findings import Audit, Finding
+from fltest.records.findings import Finding
 from fltest.strategies.adaptive_clipping import Followed
-from fltest.trace.format import Header
+from fltest.trace.format import Definition, Header, Server
 
 FIRST_SECONDS = 3  # a cell that ends sooner stores nothing
 MOST_SHARE = 0.05  # of a cell's time
@@ -39,8 +40,8 @@ _PLACES = ("clients", "rounds", "warnings", KEPT_FOLDER, "audit.json")
 _STATE, _ARRAYS = "state.json", "arrays.safetensors"
 # None of these runs or loads what one of its attributes names. A strategy may, so it is never read from the file.
 _CLASSES = (
-    *(Audit, Auditor, DeliveryCheck, Finding, Lineage, Operands, Sample, SamplingCheck, StepSearch, Warnings),
-    *(Detection, Detector, FLDetector, FormulaAggregator, Followed, Header, Layout, Memory),
+    *(*ROUND_CHECKS, Aggregates, Finding, Judge, Lineage, Operands, Rounds, Sample, StepSearch, Warnings),
+    *(Detection, Detector, FLDetector, FormulaAggregator, Followed, Definition, Header, Layout, Memory, Server),
 )
 
 

@@ -13,7 +13,7 @@ from fltest._base.seeds import derive_rng, derive_seed
 from fltest.federation.context import Context
 from fltest.federation.training import is_retrained, train, training_gaps
 from fltest.tasks.task import Trainer
-from fltest.trace.format import EvaluationEntry, ReplyEntry
+from fltest.trace.format import CallEntry
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Client:
             gaps = training_gaps(cell, reply, round, received, told, found) if is_compared else []
             if failure and reply.arrays:
                 reply = replace(reply, arrays=malformed(reply.arrays, failure), status="malformed")
-            entry = ReplyEntry(
+            entry = CallEntry(
                 client=int(index),
                 weight=reply.weight,
                 status=reply.status,
@@ -72,7 +72,9 @@ class Client:
             received = {name: np.asarray(array) for name, array in weights.items()}
             metrics, count = cell.task.evaluate_on(index, cell.shared.whole(received, self._kept()))
             model = digest(conform(received, cell.shared.initial))
-            cell.add_evaluation(EvaluationEntry(client=index, weight=count, metrics=metrics, model=model))
+            cell.add_call(
+                CallEntry(client=index, kind="evaluate", weight=count, metrics=metrics, evaluated=model), {}, {}
+            )
         return metrics, count
 
     def _kept(self) -> Weights:

@@ -2,8 +2,8 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 from fltest._base.arrays import Weights
 from fltest._base.rounds import Reply
 from fltest._base.seeds import derive_rng
+from fltest.checks._replay import were_modified
 from fltest.config.knobs import samples
 from fltest.config.spec import RunSpec, per_round
 from fltest.federation.formula import FormulaAggregator
 from fltest.federation.shared import SharedModel
 from fltest.strategies import Strategy
 from fltest.tasks.task import Task
-from fltest.trace.format import TRACE_VERSION, EvaluationEntry, Header, ReplyEntry, RoundEntry
+from fltest.trace.format import EXTRAS, MODEL, Aggregation, CallEntry, Definition, Header, Server
+from fltest.trace.trace import Message, Trace
 
 Answer = TypeVar("Answer")
 
@@ -30,9 +32,11 @@ def shuffled_places(spec: RunSpec, round: int) -> list[int]:
 class Context(ABC):
     """A cell's lies in files, which a simulator's processes share. A synthetic federation's lies in memory."""
 
-    def __init__(self, spec: RunSpec, scratch: Path) -> None:
-        self.spec, self.scratch = spec, scratch
+    def __init__(self, spec: RunSpec, scratch: Path, trace: Trace, *, records_arrays: bool = True) -> None:
+        self.spec, self.scratch, self.trace = spec, scratch, trace
+        self._records_arrays = records_arrays
         self.shuffles_replies = spec.implementation is not None
+        self.is_held_to_laws = bool(spec.hunt and spec.hunt.by_laws)  # the user's class claims no definition
         self.serialises = True  # an in-process transport does, as on the wire
         self.lock = threading.RLock()  # a process has one model, and some servers call from several threads
 
@@ -59,10 +63,16 @@ class Context(ABC):
     def header(self) -> Header:
         """What the spec asks of every round."""
         spec, layout = self.spec, self.shared.layout
+        model: dict[str, Any] = {"dtypes": dict(layout.dtypes), "trainable": list(layout.trainable)}
+        if self.is_held_to_laws:
+            server = Server(
+                place=spec.implementation, definition=None, claims_definition=False, sends_global_model=False
+            )
+            return Header(**model, server=server, rounds=spec.num_rounds, has_own_clients=True)
         return Header(
-            format_version=TRACE_VERSION,
-            dtypes=dict(layout.dtypes),
-            trainable=list(layout.trainable),
+            **model,
+            server=Server(definition=Definition(name=spec.strategy.name, params=dict(spec.strategy.params))),
+            has_own_clients=True,
             clients=list(range(spec.num_clients)),
             clients_per_round=per_round(spec) if samples(spec) else None,
             evaluates="federated" in spec.metrics,
@@ -145,13 +155,33 @@ class Context(ABC):
     def save(self, aggregator: FormulaAggregator) -> None:  # noqa: B027  most contexts keep nothing
         """Between rounds, let a later attempt go on from here."""
 
-    @abstractmethod
-    def noted(self) -> RoundEntry:
-        """The server's notes on the open round."""
+    def noted(self) -> Aggregation:
+        """Return the server's notes on the open round."""
+        return self.trace.aggregation(self.open_round())
 
-    @abstractmethod
     def note(self, **fields: Any) -> None:
-        """Add to them."""
+        """Add to the server's notes on the open round."""
+        self.trace.note(self.open_round(), **fields)
+
+    @contextmanager
+    def noting_changes(self, read_replies: Callable[[], list[Weights]]) -> Iterator[None]:
+        """Goes around an aggregation, and notes whether it has changed its replies."""
+        before = read_replies()
+        yield
+        if were_modified(before, read_replies()):
+            self.note(modified_inputs=True)
+
+    def add_call(self, entry: CallEntry, given: Message, sent: Message) -> None:
+        """Record one call of a client in the open round."""
+        self.trace.add_call(self.open_round(), entry, *((given, sent) if self._records_arrays else ({}, {})))
+
+    def add_reply(self, entry: CallEntry, received: Weights, reply: Reply) -> None:
+        """Record that a client has trained."""
+        self.add_call(entry, {MODEL: received}, {MODEL: reply.arrays, EXTRAS: reply.extras})
+
+    def add_seen(self, client: int, seen: Weights) -> None:
+        """Record what a privacy filter has left of that client's reply."""
+        self.add_call(CallEntry(client=int(client), kind="seen"), {}, {MODEL: seen})
 
     @abstractmethod
     def open_round(self) -> int:
@@ -172,18 +202,6 @@ class Context(ABC):
     @abstractmethod
     def keep(self, client: int, kept: Weights) -> None:
         """Store that."""
-
-    @abstractmethod
-    def add_reply(self, entry: ReplyEntry, received: Weights, reply: Reply) -> None:
-        """Record one call of a client."""
-
-    @abstractmethod
-    def add_seen(self, client: int, seen: Weights) -> None:
-        """Record what a privacy filter has left of that reply."""
-
-    @abstractmethod
-    def add_evaluation(self, entry: EvaluationEntry) -> None:
-        """Record one client's evaluation of the model that the open round has made."""
 
     @abstractmethod
     def close_round(self, model: Weights) -> None:

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from safetensors.numpy import load_file
 
 from fltest._base import usercode
 from fltest._base.arrays import Weights
 from fltest._base.rounds import Reply
-from fltest.audit.failures import is_clear_stop
 from fltest.config.job import Job
 from fltest.config.knobs import has_own_task
 from fltest.config.spec import code_references, detector_of
+from fltest.diagnosis.failures import is_clear_stop
 from fltest.federation.checkpoint import Checkpoint
 from fltest.federation.context import Context
 from fltest.federation.detection import Detector
@@ -27,9 +26,9 @@ from fltest.records.cells import KEPT_FOLDER, SPEC_FILE, TRACE_FOLDER, Metrics
 from fltest.tasks.devices import arithmetic_warnings
 from fltest.tasks.own import OwnTask
 from fltest.tasks.supervised import SupervisedTask
-from fltest.trace.format import EXTRAS_FILE, RECEIVED_FILE, SENT_FILE, EvaluationEntry, ReplyEntry, RoundEntry
-from fltest.trace.reader import Trace
-from fltest.trace.writer import write_arrays, write_evaluation, write_reply, write_round_entry, write_seen, write_start
+from fltest.trace.arrays import write_arrays
+from fltest.trace.folder import FolderTrace
+from fltest.trace.format import CallEntry
 
 
 class CellContext(Context):
@@ -38,7 +37,8 @@ class CellContext(Context):
     def __init__(self, scratch: Path, checkpoint: Checkpoint | None = None) -> None:
         self._checkpoint = checkpoint
         self._job = Job.model_validate_json((scratch / SPEC_FILE).read_bytes())
-        super().__init__(self._job.spec, scratch)
+        self._folder = FolderTrace(scratch / TRACE_FOLDER)
+        super().__init__(self._job.spec, scratch, self._folder, records_arrays=self._job.records_arrays)
         self._status = CellStatus(scratch)
         if self.spec.device == "cpu":
             watch_cuda(self._status, probe=self.spec.cuda_probe)
@@ -52,11 +52,7 @@ class CellContext(Context):
 
     @cached_property
     def _closer(self) -> RoundCloser:
-        return RoundCloser(self._job, self._trace, self._status, self._metrics_of)
-
-    @cached_property
-    def _trace(self) -> Trace:
-        return Trace(self.scratch / TRACE_FOLDER)
+        return RoundCloser(self._job, self._folder, self._status, self._metrics_of)
 
     def _metrics_of(self, model: Weights, round: int) -> Metrics:
         detection = self._detector.metrics() if "detection" in self.spec.metrics else {}
@@ -70,13 +66,13 @@ class CellContext(Context):
         if not detector_of(self.spec):
             return set()
         if self._detector.is_due(round := self.open_round()):
-            self._detector.look_at(round, self._closer.memory.model, self._trace.replies(round))
+            self._detector.look_at(round, self._closer.memory.model, self.trace.round(round).replies)
         self.note(excluded=sorted(self._detector.found))
         return self._detector.found
 
     def start_trace(self) -> None:
         """Record the initial model, and what the spec asks of every round."""
-        write_start(self.scratch / TRACE_FOLDER, self.header(), self.shared.initial)
+        self.trace.start(self.header(), self.shared.initial)
         for warning in self.task.warnings:
             self.add_warning(warning)
         if (detector := detector_of(self.spec)) and detector.start_round > self.spec.num_rounds:
@@ -97,12 +93,6 @@ class CellContext(Context):
     def save(self, aggregator: FormulaAggregator) -> None:
         if self._checkpoint and self.open_round() <= self.spec.num_rounds:
             self._checkpoint.save((aggregator, self._closer.memory, self._detector))
-
-    def noted(self) -> RoundEntry:
-        return self._trace.round_entry(self.open_round())
-
-    def note(self, **fields: Any) -> None:
-        write_round_entry(self._trace.folder, self.open_round(), self.noted().model_copy(update=fields))
 
     def open_round(self) -> int:
         return self._status.open_round()
@@ -133,20 +123,11 @@ class CellContext(Context):
     def keep(self, client: int, kept: Weights) -> None:
         write_arrays(self._kept_file(client), kept)
 
-    def add_reply(self, entry: ReplyEntry, received: Weights, reply: Reply) -> None:
-        files = {RECEIVED_FILE: received, SENT_FILE: reply.arrays, EXTRAS_FILE: reply.extras}
-        arrays = {name: one for name, one in files.items() if self._job.records_arrays and (one or name != EXTRAS_FILE)}
-        write_reply(self.scratch / TRACE_FOLDER, self.open_round(), entry, arrays)
+    def add_reply(self, entry: CallEntry, received: Weights, reply: Reply) -> None:
+        super().add_reply(entry, received, reply)
         if self.spec.device == "cuda":  # here, as a client may have a process of its own
             for warning in (*self.task.warnings, *arithmetic_warnings()):
                 self.add_warning(warning)
-
-    def add_seen(self, client: int, seen: Weights) -> None:
-        if self._job.records_arrays:
-            write_seen(self.scratch / TRACE_FOLDER, self.open_round(), client, seen)
-
-    def add_evaluation(self, entry: EvaluationEntry) -> None:
-        write_evaluation(self.scratch / TRACE_FOLDER, self.open_round(), entry)
 
     def close_round(self, model: Weights) -> None:
         self._closer.close(self.open_round(), model)
@@ -156,6 +137,8 @@ class CellContext(Context):
 
     def add_error(self, message: str) -> None:
         may_stop = self.spec.failure_rate and self._status.error() is None
-        if may_stop and is_clear_stop(message, [entry.status for _, entry in self._trace.entries(self.open_round())]):
+        if may_stop and is_clear_stop(
+            message, [one.entry.status for one in self.trace.calls(self.open_round(), "train")]
+        ):
             self._status.add_stop(message)
         self._status.add_error(message)

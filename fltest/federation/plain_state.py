@@ -24,7 +24,7 @@ class Encoder:
 
     def encode(self, value: Any) -> Any:
         """Return what JSON can hold. Raises TypeError for an object of any other class."""
-        if value is None or type(value) in (bool, int, float, str):
+        if value is None or type(value) in (bool, int, float) or isinstance(value, str):
             return value
         for name, one in self._given.items():
             if type(value) is type(one) and value == one:

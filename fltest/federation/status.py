@@ -98,6 +98,14 @@ class CellStatus:
         """Whether the first error says nothing against the user's code."""
         return (self._folder / "cannot run" / stable_hash(self.error())).exists()
 
+    def add_mishap(self, cause: str) -> None:
+        """Note that the machine has stopped the cell."""
+        (self._folder / "mishap").write_text(cause)
+
+    def mishap(self) -> str | None:
+        """Return the cause, if the machine has stopped the cell."""
+        return file.read_text() if (file := self._folder / "mishap").exists() else None
+
     def add_device_use(self, message: str) -> None:
         """Note that CUDA was reached for. That ends the cell."""
         write_atomically(self._folder / "devices" / stable_hash(message), message)

@@ -22,7 +22,7 @@ FIRST_HASH_SEED, REPEAT_HASH_SEED = "1", "2"
 def _worth_preloading(spec: RunSpec) -> list[str]:
     modules = list(engine_of(spec).preload(spec))
     if spec.hunt:
-        modules.append("fltest.hunt.run")
+        modules.append("fltest.hunting.run")
     if any(attack.name == "dlg" for attack in spec.attacks):
         modules.append("torch._dynamo")  # for L-BFGS
     return [*modules, *model_packages(spec)]

@@ -6,21 +6,21 @@ from pathlib import Path
 from snakemake.exceptions import WorkflowError
 
 from fltest._base.files import check_writable, write_atomically
-from fltest.pipeline.judge import Judge
+from fltest.pipeline.assessor import Assessor
 from fltest.pipeline.messages import Messages
 from fltest.pipeline.plan import Cell
 from fltest.pipeline.progress import ProgressWatcher
 from fltest.pipeline.request import Request
 from fltest.records.reports import KINDS, PAGES
-from fltest.reporting.terminal import counts, make_console, print_overview, say
+from fltest.reporting.terminal import counts, make_console, print_overview
 from fltest.testing.verdict import passes
 
 
 class Reporter:
     """Shows the progress, writes the reports, and gives the verdict."""
 
-    def __init__(self, request: Request, judge: Judge, messages: Messages) -> None:
-        self._request, self._plan, self._judge, self._messages = request, request.plan, judge, messages
+    def __init__(self, request: Request, assessor: Assessor, messages: Messages) -> None:
+        self._request, self._plan, self._assessor, self._messages = request, request.plan, assessor, messages
         self._kinds: list[str] = []
         self._progress: ProgressWatcher | None = None
         self._concluded = False
@@ -37,10 +37,10 @@ class Reporter:
         for kind in KINDS:
             if Path(self._plan.report_path(kind)).exists():
                 retrained = any(cell.folder in folders for cell in self._plan.cells_for(kind))
-                if retrained or not self._judge.current_report(kind):
-                    self._judge.withdraw(kind)
+                if retrained or not self._assessor.current_report(kind):
+                    self._assessor.withdraw(kind)
             elif kind in kinds:
-                self._judge.withdraw(kind)  # its pages may be left
+                self._assessor.withdraw(kind)  # its pages may be left
 
     def watch(self, pending: list[Cell], cached: int) -> None:
         """Show the progress until the verdict."""
@@ -50,13 +50,13 @@ class Reporter:
     def write_report(self, kind: str, log: str) -> None:
         """Write one check's JSON report."""
         with self._messages.ending_on_user_errors():
-            report = self._judge.write_report(kind)
+            report = self._assessor.write_report(kind)
             write_atomically(Path(log), f"{self._plan.report_path(kind)}: {counts(report.summary)}\n")
 
     def write_pages(self, log: str) -> None:
         """Write the HTML page, the CSV and the JUnit XML."""
         with self._messages.ending_on_user_errors():
-            self._judge.write_pages()
+            self._assessor.write_pages()
             write_atomically(Path(log), "".join(f"wrote {self._plan.reports.page(suffix)}\n" for suffix in PAGES))
 
     def conclude(self, log: str) -> None:
@@ -85,16 +85,15 @@ class Reporter:
 
     def _report(self) -> bool:
         for kind in self._kinds:
-            if not self._judge.current_report(kind):
-                self._judge.write_report(kind)
+            if not self._assessor.current_report(kind):
+                self._assessor.write_report(kind)
         if not all(self._plan.reports.page(suffix).exists() for suffix in PAGES):
-            self._judge.write_pages()
-        overview = self._judge.overview(*self._kinds)
+            self._assessor.write_pages()
+        overview = self._assessor.overview(*self._kinds)
         if not self._request.quiet:
             console = make_console()
-            # At exit, to come after Snakemake's own last words. Handlers run last in, first out.
-            atexit.register(say, console, f"report: {self._plan.reports.page('.html')}")
-            atexit.register(print_overview, console, overview)
+            # At exit, to come after Snakemake's own last words.
+            atexit.register(print_overview, console, overview, self._plan.reports.page(".html"))
         return passes(overview.outcomes, strict=self._request.strict)
 
     def _stop_progress(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from fltest._base.files import write_atomically
 from fltest.pipeline import scheduler
-from fltest.pipeline.judge import Judge
+from fltest.pipeline.assessor import Assessor
 from fltest.pipeline.lock import lock_folder
 from fltest.pipeline.messages import Messages
 from fltest.pipeline.reporter import Reporter
@@ -36,9 +36,9 @@ class Session:
             request = read_request(*scheduler.config_arguments(workflow), uses_conda=scheduler.uses_conda(workflow))
         self._messages = Messages(request.messages_fd)
         self.trainer = Trainer(verbose=request.verbose)
-        judge = Judge(request.plan, self.trainer.errors)
-        self.targets = Targets(workflow, request, judge, self._claim_folder)
-        self.reporter = Reporter(request, judge, self._messages)
+        assessor = Assessor(request.plan, self.trainer.errors)
+        self.targets = Targets(workflow, request, assessor, self._claim_folder)
+        self.reporter = Reporter(request, assessor, self._messages)
         if request.messages_fd is None:
             for notice in request.plan.notices():
                 self._messages.say(notice)

@@ -13,7 +13,7 @@ from fltest._base.seeds import stable_hash
 from fltest.config.data import source_of
 from fltest.config.job import Job
 from fltest.config.spec import RunSpec
-from fltest.pipeline.judge import Judge
+from fltest.pipeline.assessor import Assessor
 from fltest.pipeline.plan import OWN_FOLDER, RESULTS, Cell
 from fltest.pipeline.request import Request
 from fltest.pipeline.resources import resources_for
@@ -48,8 +48,8 @@ class JobTargets:
 class Targets:
     """In the main process. `claim` is called before anything on disk is looked at."""
 
-    def __init__(self, workflow: Any, request: Request, judge: Judge, claim: Callable[[], None]) -> None:
-        self._workflow, self._request, self._plan, self._judge = workflow, request, request.plan, judge
+    def __init__(self, workflow: Any, request: Request, assessor: Assessor, claim: Callable[[], None]) -> None:
+        self._workflow, self._request, self._plan, self._assessor = workflow, request, request.plan, assessor
         self._claim = claim
         self._has_begun = False
         self._to_train: dict[tuple[str, bool], Cell | None] = {}
@@ -102,7 +102,7 @@ class Targets:
         """Snakemake alone would leave a crashed cell be, as a missing intermediate of a report that exists."""
         if is_forced(self._workflow, "check", self._plan.report_path(kind)):
             return False
-        return bool(self._judge.current_report(kind)) and all(map(os.path.exists, self.cells_of_report(kind)))
+        return bool(self._assessor.current_report(kind)) and all(map(os.path.exists, self.cells_of_report(kind)))
 
     def has_pages(self) -> bool:
         """Whether the pages are there to stay."""

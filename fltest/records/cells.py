@@ -35,6 +35,7 @@ class CellRecord(Record):
     error: str | None = None
     stopped: str | None = None  # the error with which the framework rightly ended the run at a planned failure
     cannot_run: bool = False  # the error says nothing against the user's code, as when a package is missing
+    mishap: str | None = None  # the cause, if the error is the machine's
     duration_seconds: float
     params: dict[str, Any]
     versions: dict[str, str] = {}

@@ -1,20 +1,22 @@
-"""What an audit found."""
+"""What the checks found in one run, as it is stored in a cell's record and in the reports."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, Self
 
 from fltest.records.stored import Record
 
-Stage = Literal["participation", "delivery", "training", "aggregation", "health", "privacy", "evaluation"]
+Stage = Literal["participation", "delivery", "training", "aggregation", "health", "privacy", "evaluation", "client"]
 CheckStatus = Literal["PASS", "FAIL", "SKIP", "INCONCLUSIVE"]
 
 
 class Finding(Record):
-    """What went wrong in one round. `cause` is a short stable name."""
+    """Something that went wrong, with its evidence. `cause` is a name in the catalogue of causes."""
 
     round: int
     stage: Stage
     cause: str
     message: str
+    client: int | str | None = None
+    place: str | None = None  # the user's file and function
     tensor: str | None = None
     error: float | None = None
     bound: float | None = None
@@ -24,28 +26,48 @@ class Finding(Record):
     reproduced: bool = False  # the cause is a known one, and gives the very arrays that were found
 
 
-class Verdict(NamedTuple):
-    """What one check of an app found. SKIP means that it does not apply."""
+class Unchecked(Record):
+    """Something that was not checked, why not, and how to get it checked if there is a way."""
 
+    what: str
+    why: str
+    how: str | None = None
+
+
+class Verdict(Record):
+    """The answer of one check: it holds, it fails with a finding, or it was not made.
+
+    One that was not made is INCONCLUSIVE if it was tried and could not tell, and SKIP if there was nothing to try.
+    """
+
+    name: str = ""  # the judge gives it the check's question
     status: CheckStatus
     message: str
     cause: str | None = None
+    finding: Finding | None = None
     warning: str | None = None
-
-
-class Check(Record):
-    """A verdict, under the name of what is checked."""
-
-    name: str
-    status: CheckStatus
-    message: str
-    cause: str | None = None
-    warning: str | None = None
+    how: str | None = None  # to get it checked
+    clients: list[int | str] | None = None  # that it speaks of, unless it speaks of all
 
     @classmethod
-    def of(cls, name: str, verdict: Verdict) -> "Check":
-        """The check with that verdict."""
-        return cls(name=name, **verdict._asdict())
+    def holds(cls, message: str, warning: str | None = None) -> Self:
+        """The check was made, and found nothing wrong."""
+        return cls(status="PASS", message=message, warning=warning)
+
+    @classmethod
+    def fails(cls, finding: Finding) -> Self:
+        """The check was made, and found this."""
+        return cls(status="FAIL", message=finding.message, cause=finding.cause, finding=finding)
+
+    @classmethod
+    def cannot_tell(cls, why: str, how: str | None = None) -> Self:
+        """The check was tried, without an answer."""
+        return cls(status="INCONCLUSIVE", message=why, how=how)
+
+    @classmethod
+    def not_made(cls, why: str, how: str | None = None, *, warning: str | None = None) -> Self:
+        """The check does not apply, or the subject cannot give what it needs."""
+        return cls(status="SKIP", message=why, how=how, warning=warning)
 
 
 class Reproducer(Record):
@@ -83,6 +105,7 @@ class HuntTally(Record):
     failed: int = 0
     unjudged: dict[str, int] = {}
     refusals: dict[str, int] = {}
+    without_formula: int = 0  # of those that passed: only the laws were checked
 
 
 class HuntRecord(Record):
@@ -104,10 +127,11 @@ class Audit(Record):
     notes: list[str] = []
     error_over_bound: dict[int, float | None] = {}  # by round; above 1 fails
     seconds: float = 0.0
-    # Only of an app:
-    checks: list[Check] = []  # of its clients, its evaluation and its privacy mods
+    clients: int | None = None  # how many replied in its rounds
+    unchecked: list[Unchecked] = []  # beside the inconclusive rounds, and the `checks` that were not made
+    checks: list[Verdict] = []  # of a user's clients, metrics and privacy mods
     is_built_in: bool = False  # the framework's own code aggregated
-    laws: str | None = None  # what was checked in place of a formula
+    laws: str | None = None  # the server has an algorithm of its own, and this was checked in place of a formula
     hunt: HuntRecord | None = None  # of synthetic rounds, in place of findings
 
     @property

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fltest.records.cells import CellRecord
+from fltest.records.findings import Unchecked
 from fltest.records.stored import FORMAT_VERSION, Record, read_stored
 
 PAGES = (".html", ".csv", ".junit.xml", ".summary.csv")  # the suffixes of what is rendered from them
@@ -56,6 +57,15 @@ class Pitfall(Record):
     fragment: str  # YAML whose top-level keys replace the config's
 
 
+class Coverage(Record):
+    """How much a verdict rests on, and what it leaves open."""
+
+    rounds: int
+    rounds_judged: int
+    clients: int | None  # the most in one run
+    unchecked: list[Unchecked]
+
+
 class Report(Record):
     """One check's outcomes, with the runs that it read."""
 
@@ -74,6 +84,7 @@ class Report(Record):
     causes: list[Cause] = []
     pitfalls: list[Pitfall] = []
     runs: list[RunResult]
+    coverage: Coverage | None = None
     checksum: str | None = None
 
     def reproducer_files(self) -> list[Path]:

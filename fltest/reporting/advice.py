@@ -6,16 +6,11 @@ from pathlib import Path
 
 from fltest.records.cells import ARRAYS_FOLDER, LOG_FILE
 from fltest.records.reports import TRACE_ENGINE, Outcome, Report, RunResult
-from fltest.testing.causes import remedy_for_mishap
+from fltest.reporting.catalogue import catalogue
+from fltest.strategies._causes import NON_FINITE
+from fltest.testing.differential import DISAGREEMENT, WEIGHTS_DIFFER
 from fltest.testing.verdict import check_name
-from fltest.trace.format import round_folder
-
-_BY_CAUSE = {
-    "metric_missing": "add the attack or the `metrics` entry that produces this metric",
-    "not_finite": "training diverged; lower client_lr or the strength of the attack",
-    "has_effect": "the value never reaches the weights: check that it is passed on and read, and that it applies here",
-    "secagg_lossless": "the masks do not cancel: aggregate every reply, weighted by its examples",
-}
+from fltest.trace.folder import round_folder
 
 
 def _on_config(report: Report, command: str, *flags: str) -> str:
@@ -41,31 +36,45 @@ def reproducer_command(outcome: Outcome, report: Report, runs: Sequence[RunResul
         return shlex.join(["python", outcome.evidence["reproducer"]])
     if not report.config or report.kind == "metamorphic" or outcome.test_type != "audit":
         return None
-    if "app" in runs[0].params or remedy_for_mishap(outcome):
+    if "app" in runs[0].params or runs[0].mishap:
         return None
     return _on_config(report, "shrink", "--only", runs[0].run_id)
 
 
 def advice_on(outcome: Outcome, runs: Sequence[RunResult]) -> str:
-    """The next step, where it is not to run the reproducer."""
+    """Return the next step, where it is not to run the reproducer: the catalogue's fix, and where the evidence lies."""
+    if mishap := next((catalogue().get(run.mishap) for run in runs if run.mishap), None):
+        return f"{_as_clause(mishap.fix)}; the cell is tried again on the next run"
+    cause, where = catalogue().get(outcome.evidence["cause"]), _where_to_look(outcome, runs)
+    is_comparison = outcome.test_type in ("differential", "metamorphic")
+    if cause is None or "known" in outcome.evidence or (is_comparison and where):
+        return where or "compare the runs' logs"
+    return "; ".join(filter(None, [f"{_as_clause(cause.fix)} (`fltest explain {cause}`)", where]))
+
+
+def _as_clause(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:].removesuffix(".")
+
+
+def _where_to_look(outcome: Outcome, runs: Sequence[RunResult]) -> str:
     evidence, first = outcome.evidence, runs[0]
     if "reproducer" in evidence:
         return f"{evidence['bug_report']} is the text of a bug report"
     if "arrays" in evidence:
         return f"the failing round's arrays are in {evidence['arrays']}"
-    if remedy := remedy_for_mishap(outcome):
-        return f"{remedy}; the cell is tried again on the next run"
     if outcome.test_type == "app":
-        return f"change the app as said above, and run it again; its own output is in {first.folder}/{LOG_FILE}"
+        return "" if first.engine == TRACE_ENGINE else f"the app's own output is in {first.folder}/{LOG_FILE}"
     if outcome.test_type == "audit" and "app" in first.params:
         if first.status != "success":
             return f"the app's own output is in {first.folder}/{LOG_FILE}"
         return f"the round's arrays are in {first.folder}/{ARRAYS_FOLDER}; --strategy names another definition"
-    if crashed := [run for run in runs if run.status != "success"]:
+    if first.engine == TRACE_ENGINE and "round" not in evidence:
+        return "the recorded run ended with this error"
+    if first.engine != TRACE_ENGINE and (crashed := [run for run in runs if run.status != "success"]):
         return f"read {crashed[0].folder}/{LOG_FILE}; the cell is tried again on the next run"
     if first.engine == TRACE_ENGINE:
-        arrays = round_folder(Path(first.folder), evidence["round"])
-        return f"the round's arrays are in {arrays}; if the server runs another algorithm, name it with --strategy"
+        calls = round_folder(Path(first.folder), evidence["round"])
+        return f"the round is in {calls}; --strategy names another definition"
     if outcome.test_type == "audit":
         accept = "accept it with testing.expected, or use another strategy; " if "known" in evidence else ""
         return f"{accept}the round's arrays are in {first.folder}/{ARRAYS_FOLDER}"
@@ -76,14 +85,14 @@ def _advice_on_comparison(outcome: Outcome, runs: Sequence[RunResult]) -> str:
     cause = outcome.evidence["cause"]
     if cause == "cell_failed":
         return f"read {outcome.evidence['repeat_folder']}/{LOG_FILE}"
-    if check_name(outcome) == "determinism" and cause not in _BY_CAUSE:
-        return "look for randomness that is not seeded, the order of a set, or `reply_order: arrival`"
-    if any(run.audit and run.audit.finding for run in runs):
+    if check_name(outcome) == "determinism" and cause == DISAGREEMENT:
+        return _as_clause(WEIGHTS_DIFFER.fix)
+    if cause != WEIGHTS_DIFFER and any(run.audit and run.audit.finding for run in runs):
         return "see the audit's diagnosis of these cells"
-    if cause in _BY_CAUSE:
-        return _BY_CAUSE[cause]
-    if outcome.test_type == "metamorphic":
-        return "try other seeds to tell noise from a trend"
+    if cause == NON_FINITE:
+        return "training diverged; lower client_lr or the strength of the attack"
+    if cause != DISAGREEMENT:
+        return ""
     if not all(run.audit for run in runs):
         return "turn testing.audit on to find the round and the cause"
     if any(run.audit and run.audit.inconclusive for run in runs):

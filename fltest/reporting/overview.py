@@ -8,9 +8,10 @@ from functools import cached_property
 
 from fltest.config.labels import Params, show
 from fltest.defenses.masking import ROUNDING, UNMASKED_SUM
-from fltest.records.reports import Outcome, Report, RunResult, summarise
+from fltest.records.reports import Coverage, Outcome, Report, RunResult, summarise
 from fltest.reporting.advice import advice_on, reproducer_command
 from fltest.testing.causes import group_causes
+from fltest.testing.coverage import coverage_of
 from fltest.testing.seeds import by_setting
 from fltest.testing.verdict import check_name, verdict
 
@@ -64,6 +65,11 @@ class Overview:
         self.outcomes = list(outcomes.values())
         self.summary = summarise(self.outcomes)
         self.verdict = verdict(self.outcomes)
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        """What the verdict rests on, and what it leaves open."""
+        return coverage_of(self.outcomes, list(self.runs.values()))
 
     @cached_property
     def audits(self) -> dict[str, Outcome]:

@@ -12,7 +12,8 @@ from fltest.records.reports import summarise
 from fltest.reporting.overview import MARKS, Overview
 from fltest.reporting.page_data import page_data
 from fltest.reporting.problems import problems_of
-from fltest.testing.verdict import idle_checks
+from fltest.testing.coverage import in_words
+from fltest.testing.verdict import shortfalls
 
 _SCRIPTS = ("elements.js", "charts.js", "overview.js", "details.js", "main.js")
 
@@ -28,7 +29,8 @@ def html_page(name: str, overview: Overview, folder: Path) -> str:
         problems=problems,
         marks=MARKS,
         summaries={check: summarise(outcomes) for check, outcomes in overview.by_check.items()},
-        idle=idle_checks(overview.outcomes),
+        shortfalls=shortfalls(overview.outcomes),
+        coverage=in_words(overview.coverage),
         config=next((report.config for report in overview.reports if report.config), None),
         data=base64.b64encode(gzip.compress(data.encode(), mtime=0)).decode(),
         style=(templates / "report.css").read_text("utf-8"),

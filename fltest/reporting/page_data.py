@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from fltest.audit.outcomes import divergence
 from fltest.config.labels import Labeller, show, varying_knobs
+from fltest.judging.outcomes import divergence
 from fltest.records.cells import LOG_FILE, RECONSTRUCTION_FILE
 from fltest.records.reports import TRACE_ENGINE, Outcome, RunResult
 from fltest.reporting.advice import rerun_command

@@ -15,10 +15,11 @@ from fltest.config.knobs import DEFAULTS, written
 from fltest.config.labels import Params, show, varying_knobs
 from fltest.records.reports import Outcome, Pitfall, RunResult, summarise
 from fltest.reporting.overview import MARKS, Overview, printable, worst
+from fltest.testing.coverage import in_words
 from fltest.testing.hunts import hunt_of
 from fltest.testing.known import known_findings
 from fltest.testing.seeds import finished, setting_of, spreads
-from fltest.testing.verdict import check_name, idle_checks
+from fltest.testing.verdict import check_name, has_substance, shortfalls
 
 MAX_ROWS = 20
 MAX_LISTED = 8
@@ -31,6 +32,7 @@ STYLES = {
     "XPASS": "yellow",
     "INCONCLUSIVE": "bold yellow",
 }
+NOTHING_CHECKED = "nothing of substance could be checked, which says nothing against your code"
 _ALWAYS_STATED = ("dataset", "data_distribution", "model_name", "num_clients", "num_rounds", "strategy")
 _INDENT = " " * 8
 
@@ -82,8 +84,8 @@ def print_grid(
     )
 
 
-def print_overview(console: Console, overview: Overview) -> None:
-    """Print the runs, the checks, the failures by cause, and the verdict."""
+def print_overview(console: Console, overview: Overview, page: object = None) -> None:
+    """Print the runs, the checks, the failures by cause, what all this covers, and the verdict."""
     is_hunt = [report.kind for report in overview.reports] == ["hunt"]
     (_print_hunts if is_hunt else _print_runs)(console, overview)
     for check, outcomes in overview.by_check.items():
@@ -114,9 +116,18 @@ def print_overview(console: Console, overview: Overview) -> None:
         if failure.reproducer:
             say(console, f"{_INDENT}reproducer: {failure.reproducer}")
     say(console)
-    for check in idle_checks(overview.outcomes):
-        say(console, f"the {check} check judged nothing at all", STYLES["INCONCLUSIVE"])
+    lines = in_words(overview.coverage)
+    for line in lines[: MAX_LISTED + 1]:
+        say(console, line)
+    if lines[MAX_LISTED + 1 :]:
+        say(console, f"and {len(lines) - MAX_LISTED - 1} more things were not checked; the HTML report lists them")
+    for shortfall in shortfalls(overview.outcomes):
+        say(console, shortfall, STYLES["INCONCLUSIVE"])
     say(console, f"{overview.verdict}: {counts(overview.summary)}", STYLES[overview.verdict])
+    if page:
+        say(console, f"report: {page}")
+    if overview.outcomes and not has_substance(overview.outcomes):
+        say(console, NOTHING_CHECKED, STYLES["INCONCLUSIVE"])
 
 
 def counts(summary: dict[str, int]) -> str:

@@ -6,8 +6,8 @@ from pathlib import Path
 from fltest.config.hunts import Hunt
 from fltest.config.loading import config_from_data
 from fltest.config.spec import as_hunt
+from fltest.pipeline.assessor import Assessor
 from fltest.pipeline.invoke import Options, train
-from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
 from fltest.records.cells import TRACE_FOLDER
 from fltest.records.reports import Outcome
@@ -30,7 +30,7 @@ def reproduce(plan: Plan, case: Case, failure: Outcome, name: str, options: Opti
     if problems := hunting.missing_packages():
         return f"no reproducer: {problems[0].removeprefix('runs: ')}"
     train(plan, hunting.grid, options, verbose=verbose, quiet=True)
-    run = Judge(hunting).result(hunting.grid[0])
+    run = Assessor(hunting).result(hunting.grid[0])
     if run.error:
         return f"no reproducer: {run.error}"
     (outcome,) = (

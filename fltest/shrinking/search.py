@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from fltest._base.errors import ConfigError
 from fltest.config.loading import config_from_data
+from fltest.pipeline.assessor import Assessor
 from fltest.pipeline.fingerprint import Fingerprints
 from fltest.pipeline.invoke import Options, train
-from fltest.pipeline.judge import Judge
 from fltest.pipeline.plan import Plan
 from fltest.records.reports import Outcome
 from fltest.reporting.overview import Overview
@@ -20,8 +20,8 @@ from fltest.testing.causes import signature
 
 def distinct_failures(plan: Plan) -> Iterator[tuple[Outcome, Case]]:
     """For each cause, its cheapest failure. A disagreement that a failed audit explains is left out."""
-    judge, testing = Judge(plan), plan.config.testing
-    overview = Overview([judge.report(kind) for kind in plan.kinds])
+    assessor, testing = Assessor(plan), plan.config.testing
+    overview = Overview([assessor.report(kind) for kind in plan.kinds])
     specs = {cell.spec.run_id: cell.spec for cell in plan.grid}
     explained = {run_id for run_id, audit in overview.audits.items() if audit.status == "FAIL"}
 
@@ -99,7 +99,7 @@ class Shrinker:
         if missing := [cell for cell in cells.values() if not cell.stored()]:
             train(self._plan, missing, self._options, verbose=self._verbose, quiet=True)
         for key, plan in plans.items():
-            outcomes = (outcome for kind in plan.kinds for outcome in Judge(plan).report(kind).outcomes)
+            outcomes = (outcome for kind in plan.kinds for outcome in Assessor(plan).report(kind).outcomes)
             same = (o for o in outcomes if o.status == "FAIL" and signature(o) == signature(self.failure))
             self._verdicts[key] = next(same, None)
 

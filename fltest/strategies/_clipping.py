@@ -7,12 +7,30 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights, digest, is_finite, update_norm
+from fltest._base.causes import LOST_PRIVACY, Cause
 from fltest._base.model import Positive
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, UndefinedError, mean_bound, mean_move, norm_tolerance, weighted_mean
+from fltest.strategies._causes import (
+    NOT_CLIPPED,
+    SCALAR_NOT_CLIPPED,
+)
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._precision import coarsest
 from fltest.strategies._steps import CLIP, MEAN, NEW_MODEL, UPDATE, Step
+
+CLIPPING_DISABLED = Cause(
+    "clipping_disabled",
+    "One value that is not finite made the norm NaN, and the rest of that update passed unclipped.",
+    LOST_PRIVACY,
+    "Refuse an update whose norm is not finite.",
+)
+COUNTERS_IN_NORM = Cause(
+    "counters_in_norm",
+    "Integer buffers, such as BatchNorm's counters, count in an update's norm.",
+    "Real updates are scaled almost to nothing.",
+    "Take the norm over the floating-point tensors only.",
+)
 
 
 def update_norms(round: Round, names: Sequence[str]) -> np.ndarray:
@@ -130,14 +148,14 @@ class Clipping(Strategy):
         if not np.isfinite(norms).all():
             other = self._expectation(round, np.where(np.isfinite(norms), norms, 0), clip_norm, clip_norm)
             message = "a non-finite value switched clipping off for its update, whose other values came through whole"
-            yield Mistake("clipping_disabled", message, other.value, other.bound)
+            yield Mistake(CLIPPING_DISABLED, message, other.value, other.bound)
         if expected.noise:  # without it, the fitted weights show this
-            yield Mistake("not_clipped", "no update was clipped before the noise was added", round.mean(round.shares))
+            yield Mistake(NOT_CLIPPED, "no update was clipped before the noise was added", round.mean(round.shares))
         if scalars := [name for name in round.layout.floats if not round.model[name].ndim]:
             whole = weighted_mean(round, round.shares)
             message = f"a 0-d tensor was counted in the norm, and not scaled with the rest: {scalars[0]}"
             yield Mistake(
-                "scalar_not_clipped",
+                SCALAR_NOT_CLIPPED,
                 message,
                 expected.value | {name: whole.value[name] for name in scalars},
                 expected.bound | {name: whole.bound[name] for name in scalars},
@@ -145,7 +163,7 @@ class Clipping(Strategy):
         if len(round.layout.floats) < len(round.model):
             value = self._with_counters(round, clip_norm)
             message = "integer buffers, such as BatchNorm's batch counter, were counted in the update's norm"
-            yield Mistake("counters_in_norm", message, value)
+            yield Mistake(COUNTERS_IN_NORM, message, value)
 
     def _with_counters(self, round: Round, clip_norm: float) -> Weights:
         as_floats = replace(round, layout=replace(round.layout, dtypes=dict.fromkeys(round.model, "float32")))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fltest._base.arrays import Weights
+from fltest._base.causes import Cause
 from fltest._base.hooks import Params, RunFacts
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation
@@ -15,7 +16,7 @@ from fltest.strategies._steps import Step
 class Mistake(NamedTuple):
     """Another algorithm that may have run under a strategy's name, and what it would have given."""
 
-    cause: str
+    cause: Cause
     message: str
     value: Weights
     bound: Weights | None = None
@@ -116,7 +117,7 @@ class Strategy(Params):
         """The same formula once more, if it can be said so. The diagnosis tries every single change to it."""
         return []
 
-    def leaks(self, round: Round) -> Iterator[tuple[str, str]]:
+    def leaks(self, round: Round) -> Iterator[tuple[Cause, str]]:
         """A cause and a sentence for each way in which the server has seen more of a reply than it may."""
         yield from ()
 

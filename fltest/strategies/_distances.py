@@ -11,8 +11,8 @@ from fltest.strategies._bounds import UndefinedError, norm_tolerance
 from fltest.strategies._precision import FLOAT32, coarsest
 
 MAX_TIES = 2000  # only clients that send the same model tie this often, and then any choice serves
-WEIGHTED_BY_EXAMPLES = "the chosen clients were weighted by examples; the definition is a plain mean"
-COUNTERS_IN_DISTANCE = "integer buffers, such as BatchNorm's batch counter, were counted in the distances"
+SAYS_WEIGHTED = "the chosen clients were weighted by examples; the definition is a plain mean"
+SAYS_COUNTERS = "integer buffers, such as BatchNorm's batch counter, were counted in the distances"
 
 
 def squared_distances(round: Round, names: Sequence[str]) -> np.ndarray:

@@ -9,6 +9,9 @@ from fltest._base.arrays import Weights, only
 from fltest._base.model import Decay, NonNegative, Positive
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, mean_bound
+from fltest.strategies._causes import (
+    BUFFERS_DIFFER,
+)
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._precision import Precision, precision_of
 from fltest.strategies._steps import MEAN, NEW_MODEL, UPDATE, Step
@@ -64,7 +67,7 @@ def stepped_buffers(round: Round, value: Weights, bound: Weights) -> Mistake:
     """The mistake of stepping buffers, given what a step makes of every tensor."""
     buffers = round.model.keys() - round.layout.trainable
     return Mistake(
-        "buffers_differ",
+        BUFFERS_DIFFER,
         "buffers were stepped like parameters; the definition averages them",
         only(value, buffers),
         bound,

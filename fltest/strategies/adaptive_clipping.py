@@ -12,6 +12,9 @@ from fltest._base.arrays import Weights, flatten
 from fltest._base.model import NonNegative, Positive, Share
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import SIGMAS, Expectation, deviation_range, norm_tolerance
+from fltest.strategies._causes import (
+    CLIP_NORM_WRONG_WAY,
+)
 from fltest.strategies._clipping import clipped_shares, readings, update_norms
 from fltest.strategies._definition import Mistake
 from fltest.strategies._steps import MEAN, NEW_MODEL, UPDATE, Step
@@ -117,15 +120,13 @@ class AdaptiveClipping(FixedClipping):
         if len(followed.backwards) > 1:
             before, used = followed.backwards
             other = self._expectation(round, facts["norms"], used, before)
-            yield Mistake(
-                "clip_norm_wrong_way", moved.format(before, used, facts["clip_norm"]), other.value, other.bound
-            )
+            yield Mistake(CLIP_NORM_WRONG_WAY, moved.format(before, used, facts["clip_norm"]), other.value, other.bound)
             for mistake in super().mistakes(round, other):
                 if mistake.cause != "counters_in_norm":
                     yield mistake._replace(message=f"{mistake.message}; the clipping norm had also moved the wrong way")
             before, used = followed.backwards_with_counters
             message = moved.format(before, used, facts["clip_norm"]) + "; integer buffers were counted in the norms"
-            yield Mistake("clip_norm_wrong_way", message, self._with_counters(round, used))
+            yield Mistake(CLIP_NORM_WRONG_WAY, message, self._with_counters(round, used))
 
     def _likeliest_norm(self, round: Round, norms: np.ndarray, low: float, high: float) -> float:
         floats, moved = round.layout.floats, _moved(round)

@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights
+from fltest._base.causes import WRONG_MODEL, Cause
 from fltest._base.model import Natural
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, norm_tolerance, sum_bound, weighted_mean
+from fltest.strategies._causes import (
+    COUNTERS_IN_DISTANCE,
+)
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._distances import (
-    COUNTERS_IN_DISTANCE,
     MAX_TIES,
+    SAYS_COUNTERS,
     best_scored,
     by_content,
     krum_scores,
@@ -23,6 +27,25 @@ from fltest.strategies._distances import (
     tie_tolerances,
 )
 from fltest.strategies._precision import precision_of
+
+SELECTION_DROPPED = Cause(
+    "selection_dropped",
+    "Bulyan took values from every client, without Krum's selection.",
+    "The rule no longer withstands the attackers that it claims to.",
+    "Select the clients with Krum first.",
+)
+TRIMMING_DROPPED = Cause(
+    "trimming_dropped",
+    "Bulyan averaged the selected clients, without keeping only the values near the median.",
+    "The rule no longer withstands the attackers that it claims to.",
+    "Average, for each element, only the values closest to the median.",
+)
+ONE_PASS_SELECTION = Cause(
+    "one_pass_selection",
+    "Bulyan selected its clients in one pass of Multi-Krum, and not one at a time.",
+    WRONG_MODEL,
+    "Run Krum again on the remaining clients after each pick.",
+)
 
 
 class Bulyan(Strategy):
@@ -97,21 +120,21 @@ class Bulyan(Strategy):
         if len(floats) < len(everything):
             for picked in self._possible_picks(round, everything, norm_tolerance(round)):
                 other = self._expectation(round, picked)
-                yield Mistake("counters_in_distance", COUNTERS_IN_DISTANCE, other.value, other.bound)
+                yield Mistake(COUNTERS_IN_DISTANCE, SAYS_COUNTERS, other.value, other.bound)
             yield from self._in_one_pass(round, everything)
         size, faulty = len(round.replies), self.num_byzantine
         stacks = {name: round.stack(name) for name in round.model}
         closest = {name: np.argsort(np.abs(one - np.median(one, axis=0)), axis=0) for name, one in stacks.items()}
         for kept in (size - 4 * faulty, size - 2 * faulty):
             value = {name: np.take_along_axis(stacks[name], closest[name][:kept], 0).mean(axis=0) for name in stacks}
-            yield Mistake("selection_dropped", "Krum's selection is left out: values come from every client", value)
+            yield Mistake(SELECTION_DROPPED, "Krum's selection is left out: values come from every client", value)
         for picked in self._possible_picks(round, floats, norm_tolerance(round)):
             other = weighted_mean(round, np.isin(np.arange(size), picked) / len(picked))
             message = "the picked clients were averaged whole, without trimming each coordinate about its median"
-            yield Mistake("trimming_dropped", message, other.value, other.bound)
+            yield Mistake(TRIMMING_DROPPED, message, other.value, other.bound)
 
     def _in_one_pass(self, round: Round, names: list[str]) -> Iterator[Mistake]:
         message = "clients were picked in one pass of Krum's scores, and not one at a time with each removed"
         for picked, _ in best_scored(round, names, self.num_byzantine, len(round.replies) - 2 * self.num_byzantine):
             other = self._expectation(round, picked)
-            yield Mistake("one_pass_selection", message, other.value, other.bound)
+            yield Mistake(ONE_PASS_SELECTION, message, other.value, other.bound)

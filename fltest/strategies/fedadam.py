@@ -5,12 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from fltest._base.arrays import only
+from fltest._base.causes import Cause
 from fltest._base.model import Decay
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation
 from fltest.strategies._definition import Mistake
 from fltest.strategies._optimizer import AdaptiveOptimizer, stepped_buffers
 from fltest.strategies._steps import Step
+
+BIAS_CORRECTION = Cause(
+    "bias_correction",
+    "FedAdam's step has another bias correction than the definition.",
+    "The first rounds take steps of another size, so tuned rates do not carry over.",
+    "Use the correction of the definition, or none.",
+)
 
 
 class FedAdam(AdaptiveOptimizer):
@@ -53,5 +61,5 @@ class FedAdam(AdaptiveOptimizer):
                 }
                 bound = {name: plain_bound[name] * max(1, self.tau / tau / first) for name in value}
                 message = f"Adam's bias correction was applied, with exponent {said}; the definition has none"
-                yield Mistake("bias_correction", message, only(value, round.layout.trainable), bound)
+                yield Mistake(BIAS_CORRECTION, message, only(value, round.layout.trainable), bound)
                 yield stepped_buffers(round, value, bound)

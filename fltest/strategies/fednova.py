@@ -4,10 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from fltest._base.arrays import Weights
+from fltest._base.causes import Cause
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, UndefinedError, weighted_mean, weighted_step
 from fltest.strategies._definition import Mistake, Strategy, Work
 from fltest.strategies._steps import MEAN, NEW_MODEL, UPDATE, Step
+
+STEPS_IGNORED = Cause(
+    "steps_ignored",
+    "FedNova's updates were not divided by their numbers of steps, which gives FedAvg.",
+    "Clients that take more steps pull the model towards their own data.",
+    "Divide each update by its effective steps before the mean.",
+)
 
 
 class FedNova(Strategy):
@@ -37,4 +45,4 @@ class FedNova(Strategy):
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         plain = weighted_mean(round, round.shares)
-        yield Mistake("steps_ignored", "the updates were not divided by their steps, which is FedAvg", plain.value)
+        yield Mistake(STEPS_IGNORED, "the updates were not divided by their steps, which is FedAvg", plain.value)

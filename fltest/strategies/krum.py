@@ -7,13 +7,18 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights
+from fltest._base.causes import Cause
 from fltest._base.model import Natural
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, weighted_mean
-from fltest.strategies._definition import Mistake, Strategy
-from fltest.strategies._distances import (
+from fltest.strategies._causes import (
     COUNTERS_IN_DISTANCE,
     WEIGHTED_BY_EXAMPLES,
+)
+from fltest.strategies._definition import Mistake, Strategy
+from fltest.strategies._distances import (
+    SAYS_COUNTERS,
+    SAYS_WEIGHTED,
     best_scored,
     by_content,
     krum_scores,
@@ -63,15 +68,15 @@ class Krum(Strategy):
             yield plain_shares(places, size), doubt
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
-        def mistake(cause: str, message: str, weights: np.ndarray) -> Iterator[Mistake]:
+        def mistake(cause: Cause, message: str, weights: np.ndarray) -> Iterator[Mistake]:
             if weights.any():
                 mean = weighted_mean(round, weights / weights.sum())
                 yield Mistake(cause, message, mean.value, mean.bound)
 
         floats, everything = round.layout.floats, list(round.model)
         for shares, _ in self._choices(round, floats):
-            yield from mistake("weighted_by_examples", WEIGHTED_BY_EXAMPLES, shares * round.weights)
+            yield from mistake(WEIGHTED_BY_EXAMPLES, SAYS_WEIGHTED, shares * round.weights)
         for shares, _ in self._choices(round, everything) if len(floats) < len(everything) else ():
-            yield from mistake("counters_in_distance", COUNTERS_IN_DISTANCE, shares)
-            message = f"{COUNTERS_IN_DISTANCE}, and the chosen clients were weighted by examples"
-            yield from mistake("counters_in_distance", message, shares * round.weights)
+            yield from mistake(COUNTERS_IN_DISTANCE, SAYS_COUNTERS, shares)
+            message = f"{SAYS_COUNTERS}, and the chosen clients were weighted by examples"
+            yield from mistake(COUNTERS_IN_DISTANCE, message, shares * round.weights)

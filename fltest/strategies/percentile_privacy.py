@@ -10,6 +10,10 @@ from fltest._base.arrays import Weights, flatten, update_of
 from fltest._base.model import Positive
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, UndefinedError, mean_bound, size_of, sum_bound
+from fltest.strategies._causes import (
+    FILTER_SKIPPED,
+    SCALAR_NOT_CLIPPED,
+)
 from fltest.strategies._definition import Mistake, Strategy
 from fltest.strategies._precision import coarsest, precision_of
 
@@ -50,6 +54,6 @@ class PercentilePrivacy(Strategy):
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
         other = self._expectation(round, [name for name in round.layout.floats if round.model[name].ndim])
-        yield Mistake("scalar_not_clipped", "a 0-d tensor passed the filter as it was", other.value, other.bound)
+        yield Mistake(SCALAR_NOT_CLIPPED, "a 0-d tensor passed the filter as it was", other.value, other.bound)
         plain = self._expectation(round, [])
-        yield Mistake("filter_skipped", "the updates were averaged without being filtered", plain.value, plain.bound)
+        yield Mistake(FILTER_SKIPPED, "the updates were averaged without being filtered", plain.value, plain.bound)

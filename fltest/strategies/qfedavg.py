@@ -7,14 +7,25 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights, update_norm
+from fltest._base.causes import Cause
 from fltest._base.model import NonNegative
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, UndefinedError, mean_move, norm_tolerance, weighted_step
+from fltest.strategies._causes import (
+    BUFFERS_DIFFER,
+)
 from fltest.strategies._definition import Mistake, Strategy, Work
 from fltest.strategies._precision import coarsest
 from fltest.strategies._steps import NEW_MODEL, UPDATE, Step
 
 LEAST_LOSS = 1e-10  # added to each, as in the authors' code, since a loss of 0 has no negative power
+
+ONE_LOSS_FOR_ALL = Cause(
+    "one_loss_for_all",
+    "q-FedAvg used one loss for all clients, and not each client's own.",
+    "No client is favoured, which is all that the algorithm is for.",
+    "Weigh each update by the loss that its own client reports.",
+)
 
 
 class QFedAvg(Strategy):
@@ -62,16 +73,16 @@ class QFedAvg(Strategy):
         yield self._expectation(round, losses)
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
-        def mistake(cause: str, message: str, reading: Round, losses: np.ndarray) -> Mistake:
+        def mistake(cause: Cause, message: str, reading: Round, losses: np.ndarray) -> Mistake:
             other = self._expectation(reading, losses)
             return Mistake(cause, message, other.value, other.bound)
 
         losses = round.extra("loss")
         same = np.full_like(losses, losses.mean())
         one_loss = "one loss was used for all clients, so none is favoured, which is all that q is for"
-        yield mistake("one_loss_for_all", one_loss, round, same)
+        yield mistake(ONE_LOSS_FOR_ALL, one_loss, round, same)
         if len(round.layout.trainable) < len(round.model):
             whole = replace(round, layout=replace(round.layout, trainable=list(round.model)))
             buffers = "buffers were counted in the norm and stepped like parameters; the definition averages them"
-            yield mistake("buffers_differ", buffers, whole, losses)
-            yield mistake("one_loss_for_all", f"{one_loss}; buffers were also taken for parameters", whole, same)
+            yield mistake(BUFFERS_DIFFER, buffers, whole, losses)
+            yield mistake(ONE_LOSS_FOR_ALL, f"{one_loss}; buffers were also taken for parameters", whole, same)

@@ -9,6 +9,9 @@ import numpy as np
 from fltest._base.arrays import Weights
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, weighted_mean
+from fltest.strategies._causes import (
+    FILTER_SKIPPED,
+)
 from fltest.strategies._definition import Mistake, Strategy
 
 LARGEST = float(np.finfo(np.float16).max)
@@ -38,4 +41,4 @@ class Quantization(Strategy):
         yield replace(weighted_mean(filtered, round.shares), filtered=filtered)
 
     def mistakes(self, round: Round, expected: Expectation) -> Iterator[Mistake]:
-        yield Mistake("filter_skipped", "the replies were averaged without being quantised", round.mean(round.shares))
+        yield Mistake(FILTER_SKIPPED, "the replies were averaged without being quantised", round.mean(round.shares))

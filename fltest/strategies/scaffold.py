@@ -6,13 +6,24 @@ from typing import Any
 import numpy as np
 
 from fltest._base.arrays import Weights, only, update_of
+from fltest._base.causes import WRONG_MODEL, Cause
 from fltest._base.model import Positive
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import Expectation, weighted_step
+from fltest.strategies._causes import (
+    WEIGHTED_BY_EXAMPLES,
+)
 from fltest.strategies._definition import Mistake, Strategy, Work
 from fltest.strategies._steps import NEW_MODEL, PLAIN_MEAN, RATE, UPDATE, Step
 
 CONTROL = "control/"  # before a parameter's name: c in the model, Δcᵢ in a reply, and cᵢ in what a client keeps
+
+CONTROL_NOT_SCALED = Cause(
+    "control_not_scaled",
+    "SCAFFOLD's server control moved by the mean of the changes, and not by the drawn share of it.",
+    WRONG_MODEL,
+    "Multiply the mean change by the clients drawn ÷ all clients.",
+)
 
 
 def controls_of(weights: Weights) -> Weights:
@@ -66,7 +77,7 @@ class Scaffold(Strategy):
         if round.weights.any():
             other = self._expectation(round, round.shares, population)
             message = "the clients were weighted by examples; the definition is a plain mean"
-            yield Mistake("weighted_by_examples", message, other.value, other.bound)
+            yield Mistake(WEIGHTED_BY_EXAMPLES, message, other.value, other.bound)
         other = self._expectation(round, round.equal_shares, count)
         message = f"c moved by the mean of the clients' changes, and not by {count}/{population} of it"
-        yield Mistake("control_not_scaled", message, only(other.value, controls))
+        yield Mistake(CONTROL_NOT_SCALED, message, only(other.value, controls))

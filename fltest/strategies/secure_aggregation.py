@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from fltest._base.arrays import Weights, flatten, is_finite
+from fltest._base.causes import LOST_PRIVACY, WRONG_MODEL, Cause
 from fltest._base.model import Count, Positive
 from fltest._base.rounds import Round
 from fltest.strategies._bounds import SIGMAS, Expectation, UndefinedError, size_of, sum_bound
@@ -16,6 +17,19 @@ from fltest.strategies._precision import FLOAT32, precision_of
 
 MODULUS = 2**32
 FEWEST_ELEMENTS = 20  # in which a correlation can be told from chance
+
+SCALAR_NOT_RESCALED = Cause(
+    "scalar_not_rescaled",
+    "Under secure aggregation, a tensor that is a single number was not turned back from its quantised form.",
+    WRONG_MODEL,
+    "Give the tensor the shape (1,), or rescale it without `*=`.",
+)
+REPLY_NOT_MASKED = Cause(
+    "reply_not_masked",
+    "What the server got under secure aggregation shows a client's own update.",
+    LOST_PRIVACY,
+    "Add the masks on the client, before the reply leaves it.",
+)
 
 
 def _odd(count: int) -> int:
@@ -95,9 +109,9 @@ class SecureAggregation(Strategy):
         }
         message = "a 0-d tensor was left as the quantised sum, with the range's offset in it and undivided"
         for value in (expected.value | raw, raw):
-            yield Mistake("scalar_not_rescaled", message, value, bound)
+            yield Mistake(SCALAR_NOT_RESCALED, message, value, bound)
 
-    def leaks(self, round: Round) -> Iterator[tuple[str, str]]:
+    def leaks(self, round: Round) -> Iterator[tuple[Cause, str]]:
         floats = round.layout.floats
         before = flatten(round.model, floats)
         for reply in round.replies:
@@ -107,7 +121,7 @@ class SecureAggregation(Strategy):
             for what, secret in (("model", sent), ("update", sent - before)):
                 if correlation := _correlation_beyond_chance(seen, secret):
                     yield (
-                        "reply_not_masked",
+                        REPLY_NOT_MASKED,
                         f"what the server got has correlation {correlation:.2f} with client {reply.client}'s {what}",
                     )
                     return

@@ -9,9 +9,15 @@ import numpy as np
 from pydantic import Field
 
 from fltest._base.arrays import Weights, flatten, float_names, update_of
+from fltest._base.causes import Cause
 from fltest._base.model import NonNegative, Positive
 from fltest._base.rounds import Reply, Round
 from fltest.strategies._bounds import Expectation, UndefinedError, deviation_range, weighted_mean
+from fltest.strategies._causes import (
+    FILTER_SKIPPED,
+    SCALAR_NOT_CLIPPED,
+    WRONG_NOISE,
+)
 from fltest.strategies._definition import Strategy
 from fltest.strategies._precision import coarsest
 
@@ -59,7 +65,7 @@ class SvtPrivacy(Strategy):
         filtered = replace(round, replies=list(map(released, round.replies)))
         yield replace(weighted_mean(filtered, round.shares), filtered=filtered)
 
-    def leaks(self, round: Round) -> Iterator[tuple[str, str]]:
+    def leaks(self, round: Round) -> Iterator[tuple[Cause, str]]:
         floats, residuals = round.layout.floats, []
         for reply in (one for one in round.replies if one.seen is not None and one.weight):
             assert reply.seen is not None
@@ -70,13 +76,13 @@ class SvtPrivacy(Strategy):
                 for name in floats
                 if not update[name].ndim and update[name] and abs(reply.seen[name] / update[name] - 1) <= blur
             ]:
-                yield "scalar_not_clipped", f"a 0-d tensor passed the filter as it was: {bare[0]}"
+                yield SCALAR_NOT_CLIPPED, f"a 0-d tensor passed the filter as it was: {bare[0]}"
                 return
             seen, limit = flatten(reply.seen, floats), self.gamma * reply.weight
             allowed = math.ceil(self.fraction * sum(array.size for array in round.model.values()))
             if np.count_nonzero(seen) > allowed:
                 yield (
-                    "filter_skipped",
+                    FILTER_SKIPPED,
                     f"client {reply.client} released {np.count_nonzero(seen):,} values, and may release {allowed:,}",
                 )
                 return
@@ -87,4 +93,4 @@ class SvtPrivacy(Strategy):
         sizes = sizes[np.isfinite(sizes)]
         # The mean of k such sizes is that of 2k squared standard normals.
         if sizes.size and not (limits := np.square(deviation_range(2 * sizes.size)))[0] <= sizes.mean() <= limits[1]:
-            yield "wrong_noise", f"the noise on what was released is {sizes.mean():.3g} times the defined size"
+            yield WRONG_NOISE, f"the noise on what was released is {sizes.mean():.3g} times the defined size"

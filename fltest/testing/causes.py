@@ -1,6 +1,5 @@
 """Failures grouped by how they fail, and the settings that set them apart from what passes."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -8,27 +7,12 @@ from fltest.config.labels import Params, varying_knobs
 from fltest.records.reports import Cause, Outcome, RunResult
 from fltest.testing.verdict import check_name
 
-# What befalls a cell whatever its settings, and what helps.
-_MISHAPS = {
-    r"No space left|quota exceeded|cannot write in": "free space on that disk, or set TMPDIR",
-    r"memory runs out|MemoryError|out of memory": "free memory, or run fewer cells at once with --cores",
-    r"timed out after": "raise `timeout`, unless a client hangs",
-    r"edited while": "leave the files as they are until the grid has finished",
-    r"left no result": "read Snakemake's log in results/logs, and on a cluster the job's",
-}
-
 
 def signature(outcome: Outcome) -> str:
     """Two failures with one signature fail in the same way."""
     evidence = outcome.evidence
     needs = f" with {'+'.join(evidence['needs'])}" if evidence.get("needs") else ""
     return f"{evidence.get('stage') or evidence.get('mode') or outcome.test_type}/{evidence['cause']}{needs}"
-
-
-def remedy_for_mishap(outcome: Outcome) -> str | None:
-    """None unless a cell was stopped by its machine."""
-    is_crash = outcome.evidence["cause"].startswith(("crash", "cell_failed"))
-    return next((text for sign, text in _MISHAPS.items() if is_crash and re.search(sign, outcome.detail)), None)
 
 
 def _test_of(outcome: Outcome, runs: Mapping[str, RunResult]) -> tuple[object, ...]:
@@ -51,7 +35,7 @@ class Leads:
 
     def of(self, failures: Sequence[Outcome]) -> Params:
         """Those of failures that share a cause."""
-        if any(map(remedy_for_mishap, failures)):
+        if any(self._runs[run_id].mishap for failure in failures for run_id in failure.evidence["run_ids"]):
             return {}
         first, *others = (params for failure in failures for params in self._settings(failure))
         tests = dict.fromkeys(_test_of(failure, self._runs) for failure in failures)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fltest.audit.outcomes import audit_outcomes, describe
 from fltest.config.hunts import BY_LAWS, FEATURES, HOSTILE
 from fltest.config.labels import show
-from fltest.records.cells import ARRAYS_FOLDER
+from fltest.judging.outcomes import audit_outcomes, describe
+from fltest.records.cells import ARRAYS_FOLDER, TRACE_FOLDER
 from fltest.records.findings import HuntFailure, HuntRecord, HuntTally
 from fltest.records.reports import Outcome, RunResult, Status
 from fltest.testing.known import find_known, strategy_name
@@ -58,7 +58,10 @@ def _name(run: RunResult, what: str) -> str:
 
 def _failure(run: RunResult, failure: HuntFailure, place: int) -> Outcome:
     evidence = _evidence(run) | (failure.finding.model_dump(exclude_none=True) if failure.finding else {})
-    evidence |= failure.model_dump(include={"cause", "needs", "count"}) | {"failure": place}
+    evidence |= failure.model_dump(include={"cause", "needs", "count"}) | {
+        "failure": place,
+        "trace": f"{run.folder}/{TRACE_FOLDER}/{place + 1}",
+    }
     evidence["inputs"] = "hostile" if HOSTILE.keys() & failure.needs else "ordinary"
     stopped = "the round was" if failure.cause == "hang" else "the server stopped:"
     lines = describe(failure.finding)[:1] if failure.finding else [f"{stopped} {failure.error}"]
@@ -103,21 +106,28 @@ def _without_failure(run: RunResult, inputs: str, tally: HuntTally, untried: lis
     lines = [f"{tally.passed} of {tally.rounds} rounds passed" + (f", and {refused} refused" if refused else "")]
     lines += [*_commonest("refused", tally.refusals), *_commonest("not judged", tally.unjudged)]
     status: Status = "PASS" if 2 * (tally.passed + refused) > tally.rounds and not untried else "INCONCLUSIVE"
-    if run.params["strategy"] == BY_LAWS:
-        lines.insert(1, "no formula was checked; name one with --strategy")
+    how = "give more --rounds"
+    if tally.without_formula:
+        status, how = "INCONCLUSIVE", "name its definition with --strategy"
+        lines.insert(0, f"no formula was checked in {tally.without_formula} rounds, only the laws of a strategy")
+    elif run.params["strategy"] == BY_LAWS:
+        lines.append("each scenario keeps the laws of a strategy, and equals a usual rule such as FedAvg")
     if untried:
         lines.append(f"too few rounds to try {', '.join(untried)}")
     elif not tally.rounds:
-        status, lines = "SKIP", ["no law says what a strategy owes to them; name its definition with --strategy"]
+        status, lines, how = "SKIP", ["no law says what a strategy owes to them"], "name its definition with --strategy"
     elif tally.failed:
         lines.append(f"{tally.failed} failed as ordinary inputs do, which may hide more")
-        status = "SKIP" if status != "PASS" or 4 * tally.failed > tally.rounds else status
+        status, how = (
+            "SKIP" if status != "PASS" or 4 * tally.failed > tally.rounds else status,
+            "fix that failure first",
+        )
     return Outcome(
         test_type="audit",
         name=_name(run, f"{inputs} inputs"),
         status=status,
         detail="\n".join(lines),
-        evidence=_evidence(run) | {"inputs": inputs, "rounds_judged": tally.passed + tally.failed},
+        evidence=_evidence(run) | {"inputs": inputs, "rounds_judged": tally.passed + tally.failed, "how": how},
     )
 
 

@@ -5,11 +5,34 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fltest._base.causes import Cause
 from fltest.config.labels import show
 from fltest.config.sweeps import Sweep
 from fltest.defenses.masking import ROUNDING, UNMASKED_SUM
 from fltest.records.reports import Outcome, RunResult, Status
-from fltest.testing.values import exceeds, unusable, value_of
+from fltest.testing.values import at_chance, exceeds, unusable, value_of
+
+_NOISE_OR_BUG = "Either the effect is smaller than the noise between runs, or the setting does not do what it should."
+_TRY_SEEDS = "Try other seeds to tell noise from a trend."
+for _name, _means in {
+    "clients_scale": "The metric drops as clients are added.",
+    "rounds_monotonic": "The metric drops as rounds are added.",
+    "attack_strength": "The metric rises as an attack grows stronger.",
+    "dp_noise": "The metric rises as more noise is added.",
+}.items():
+    Cause(_name, _means, _NOISE_OR_BUG, _TRY_SEEDS)
+Cause(
+    "has_effect",
+    "Two values of a setting give bit-identical weights.",
+    "A sweep over it compares runs that are all the same.",
+    "The value never reaches the weights: check that it is passed on and read, and that it applies here.",
+)
+Cause(
+    "secagg_lossless",
+    "The model depends on the masks of secure aggregation.",
+    "What is left of the masks is noise in the model.",
+    "The masks do not cancel: aggregate every reply, weighted by its examples.",
+)
 
 
 def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
@@ -44,6 +67,9 @@ def check_sweep(sweep: Sweep, runs: Sequence[RunResult]) -> Outcome:
     if status == "PASS" and all(run.final == runs[0].final for run in runs):
         status = "INCONCLUSIVE"
         detail += f"\nevery value gives the same weights and metrics, so {relation.swept} did nothing"
+    elif status == "PASS" and relation.direction and (reason := at_chance(runs, relation.metric)):
+        status, evidence["why"] = "INCONCLUSIVE", reason
+        detail += f"\n{reason} at every value, so this could not have failed"
     return Outcome(
         test_type="metamorphic",
         name=f"{relation.relation}: {relation.swept} on {runs[0].run_name}",

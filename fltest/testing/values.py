@@ -3,20 +3,32 @@
 import math
 from collections.abc import Sequence
 
+from fltest._base.causes import Cause
 from fltest.records.reports import RunResult
+from fltest.strategies._causes import NON_FINITE
+
+CELL_FAILED = Cause(
+    "cell_failed", "A run that is to be compared has crashed.", "There is nothing to compare.", "Read that cell's log."
+)
+METRIC_MISSING = Cause(
+    "metric_missing",
+    "A run does not report the metric that is to be compared.",
+    "There is nothing to compare.",
+    "Add the attack or the `metrics` entry that produces this metric.",
+)
 
 
 def unusable(runs: Sequence[RunResult], metric: str) -> tuple[str, str] | None:
     """A cause and a sentence if any run has no finite value of the metric."""
-    found = []
+    found: list[tuple[str, str]] = []
     for run in runs:
         value = run.final.get(metric)
         if run.status != "success":
-            found.append(("cell_failed", f"{run.run_name} failed: {run.error}"))
+            found.append((CELL_FAILED, f"{run.run_name} failed: {run.error}"))
         elif metric not in run.final:
-            found.append(("metric_missing", f"{run.run_name} has no metric {metric}"))
+            found.append((METRIC_MISSING, f"{run.run_name} has no metric {metric}"))
         elif not isinstance(value, int | float) or not math.isfinite(value):
-            found.append(("not_finite", f"{run.run_name} has {metric} NaN"))
+            found.append((NON_FINITE, f"{run.run_name} has {metric} NaN"))
     return (found[0][0], "\n".join(dict.fromkeys(sentence for _, sentence in found))) if found else None
 
 
@@ -32,14 +44,14 @@ def exceeds(high: float, low: float, tolerance: float) -> bool:
     return high - low > tolerance + (4 * math.ulp(max(abs(high), abs(low))) if tolerance else 0)
 
 
-def chance_warnings(runs: Sequence[RunResult]) -> list[str]:
-    """A warning if no run has learnt anything."""
-    accuracies = [run.final.get("accuracy") for run in runs]
-    if all(isinstance(r2 := run.final.get("r2"), float) and r2 <= 0.03 for run in runs):
-        return ["r2 is no better than that of the mean, so agreement shows nothing"]
-    if not runs[0].num_classes:
-        return []
-    chance = 1 / runs[0].num_classes
-    if all(isinstance(accuracy, float) and accuracy <= chance + 0.03 for accuracy in accuracies):
-        return [f"accuracy is no better than chance ({chance:.2g}), so agreement shows nothing"]
-    return []
+def at_chance(runs: Sequence[RunResult], metric: str) -> str | None:
+    """Say so if no run has learnt anything, so that a comparison of this metric could not fail."""
+    values = [run.final.get(metric) for run in runs]
+    if metric == "r2" and all(isinstance(value, float) and value <= 0.03 for value in values):
+        return "r2 is no better than that of the mean"
+    chance = (
+        1 / runs[0].num_classes if runs[0].num_classes and metric.removeprefix("federated_") == "accuracy" else None
+    )
+    if chance and all(isinstance(value, float) and value <= chance + 0.03 for value in values):
+        return f"accuracy is no better than chance ({chance:.2g})"
+    return None

@@ -17,7 +17,28 @@ def idle_checks(outcomes: Sequence[Outcome]) -> list[str]:
         for outcome in outcomes
         if outcome.status not in ("SKIP", "INCONCLUSIVE") or outcome.evidence.get("rounds_judged")
     }
-    return [name for name in dict.fromkeys(map(check_name, outcomes)) if name not in judged]
+    asked = (check_name(one) for one in outcomes if (one.test_type, one.status) != ("app", "SKIP"))
+    return [name for name in dict.fromkeys(asked) if name not in judged]
+
+
+def shortfalls(outcomes: Sequence[Outcome]) -> list[str]:
+    """Return a sentence for each reason why too little was checked for an exit status of 0."""
+    found = [f"the {check} check judged nothing at all" for check in idle_checks(outcomes)]
+    counts = [
+        (one.evidence.get("rounds_judged", 0), one.evidence.get("rounds", 0))
+        for one in outcomes
+        if one.status == "INCONCLUSIVE"
+    ]
+    if (few := [(judged, rounds) for judged, rounds in counts if 2 * judged < rounds]) and "audit" not in idle_checks(
+        outcomes
+    ):
+        found.append(f"{len(few)} run(s) had most rounds unjudged, such as one with {few[0][0]} of {few[0][1]} judged")
+    return found
+
+
+def has_substance(outcomes: Sequence[Outcome]) -> bool:
+    """Whether any check was made at all."""
+    return any(one.status not in ("SKIP", "INCONCLUSIVE") or one.evidence.get("rounds_judged") for one in outcomes)
 
 
 def verdict(outcomes: Sequence[Outcome]) -> str:
@@ -33,4 +54,4 @@ def verdict(outcomes: Sequence[Outcome]) -> str:
 def passes(outcomes: Sequence[Outcome], *, strict: bool) -> bool:
     """Whether the exit status is 0."""
     refused = ("FAIL", "INCONCLUSIVE") if strict else ("FAIL",)
-    return not idle_checks(outcomes) and not any(outcome.status in refused for outcome in outcomes)
+    return not shortfalls(outcomes) and not any(outcome.status in refused for outcome in outcomes)

@@ -1,1 +1,1 @@
-"""What a federation did, on disk: the format, its writer and its reader. See docs/traces.md."""
+"""What a federation did, in a folder or in memory, and the public way to record that. See docs/traces.md."""

@@ -1,82 +1,130 @@
-"""The files of a trace."""
+"""What a trace holds, in format 2. See docs/traces.md.
 
-from pathlib import Path
-from typing import Annotated
+A trace is a graph of model versions. A *call* gives a client a message and gets one back, and an *aggregation* makes a
+new model of some calls. A message has named records, such as `model` and `extras`, and a record names each of its
+tensors by a key. Equal tensors have one key, so a model is the same version wherever it appears.
+"""
+
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fltest._base.rounds import ClientId, Evaluation, ReplyStatus, TrainingGap
+from fltest._base.rounds import ClientId, ReplyStatus, TrainingGap
 
-TRACE_VERSION = 1
-HEADER_FILE = "trace.json"
-INITIAL_FILE = "initial.safetensors"
-AGGREGATE_FILE = "aggregate.safetensors"
-REPLY_FILE = "reply.json"
-RECEIVED_FILE = "received.safetensors"
-SENT_FILE = "sent.safetensors"
-EXTRAS_FILE = "extras.safetensors"
-ROUND_FILE = "round.json"
-ROUND_PREFIX, REPLY_PREFIX = "round_", "client_"
-EVALUATION_PREFIX, SEEN_PREFIX = "evaluation_", "seen_"
-ORDER_KEY = "order"  # in a safetensors file's metadata, as the format itself does not keep it
+TRACE_VERSION = 2
+HEADER_FILE, END_FILE, ROUND_PREFIX = "trace.json", "end.json", "round_"
+MODEL, EXTRAS, UNFILTERED = "model", "extras", "unfiltered"  # the records that the checks read
 
 Dtype = Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16)$")]
+Keys = dict[str, str]  # a record: for each tensor's name, the key under which it is stored
+# `train` and `evaluate` are as the server saw them, and `own_…` as the client's own code did, inside its mods.
+# `filter` is one reply's way through a privacy mod, and `seen` is what the server got in place of a reply.
+CallKind = Literal["train", "evaluate", "own_train", "own_evaluate", "filter", "seen"]
 
 
-class _File(BaseModel):
+class Entry(BaseModel):
+    """The base of a trace's JSON files."""
+
     model_config = ConfigDict(defer_build=True, strict=True, ser_json_inf_nan="constants")
 
 
-class Header(_File):
+class Definition(Entry):
+    """A strategy by its name, or a user's formula as `file.py:name`. A formula is never loaded from a trace."""
+
+    name: str
+    params: dict[str, Any] = {}
+
+
+class Server(Entry):
+    """What is known of whoever aggregates. The defaults describe a server that claims to run FedAvg."""
+
+    place: str | None = None  # its class, after its file if that is the user's
+    definition: Definition | None = Definition(name="fedavg")
+    claims_definition: bool = True  # otherwise the definition is only that of the class which it extends
+    is_built_in: bool = False  # the framework's own code aggregates
+    sends_global_model: bool = True  # no code of the user's chooses what each client gets
+    clients_clip: bool = False  # so it is no news that the server had nothing to clip
+    trainable: list[str] | None = None
+    run: int = 0  # counts the strategies that an app runs one after another
+
+    def written(self) -> str | dict[str, Any]:
+        """Return it as a run's `strategy`: the definition that it claims, or else its class."""
+        if not (self.claims_definition and self.definition):
+            return str(self.place).rpartition(", ")[2]
+        return self.definition.model_dump() if self.definition.params else self.definition.name
+
+
+class Header(Entry):
     """`trace.json`. What is None is not known, and so not checked."""
 
-    format_version: int
+    format_version: int = TRACE_VERSION
     dtypes: dict[str, Dtype]
+    initial: Keys = {}
+    server: Server = Server()
     trainable: list[str] | None = None
     clients: list[ClientId] | None = None  # all of them; a round that names no draw has each
     clients_per_round: int | None = None
-    evaluates: bool = False  # every client evaluates each new model
+    evaluates: bool = False  # every client evaluates each new model, and the server reports each metric's mean
     rounds: int | None = None
     settings: dict[str, float | str] = {}  # what every client is to be told
     settings_may_change: bool = False  # the server is a user's, and may choose others
+    has_own_clients: bool = False  # they are FLTest's, so there is nothing to find inside them
 
 
-class ReplyEntry(_File):
-    """`reply.json`: a client's own account of one call."""
+class Claim(Entry):
+    """What a privacy mod or filter says that it does. Unless `is_exact`, that is read from its code and its names."""
+
+    place: str
+    clips: bool = False
+    adds_noise: bool = False
+    clip_norm: float | None = None
+    element_limit: float | None = None
+    deviation: float | None = None
+    is_exact: bool = False
+
+
+class CallEntry(Entry):
+    """`round_<n>/call_<anything>.json`: one call of a client."""
 
     client: ClientId
-    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    kind: CallKind = "train"
+    given: dict[str, Keys] = {}
+    sent: dict[str, Keys] = {}
+    weight: float | None = None
     status: ReplyStatus = "ok"
     node: str | None = None
-    told: dict[str, float | str] = {}
+    told: dict[str, int | float | str] = {}
     metrics: dict[str, float] = {}
     state: tuple[str, str] = ("", "")
     training: list[TrainingGap] = []
-    seconds: float = 0.0  # spent on writing the arrays
+    evaluated: str = ""  # the digest of the model that an evaluation was given, in the model's own types
+    place: str | None = None  # the file and the function that answered
+    claim: Claim | None = None
+    was_update: bool = False  # it sent a difference, to which the model that it was given has been added
+    seconds: float = 0.0  # spent on recording
 
 
-class RoundEntry(_File):
-    """`round.json`: what the server decided and reported."""
+class Aggregation(Entry):
+    """`round_<n>/aggregation.json`. It is made once it has `after`, or says why that is `unseen`."""
 
+    before: Keys | None = None  # None is the last aggregation's `after`
+    after: Keys | None = None
+    calls: list[
+        Annotated[str, Field(pattern=r"^\d+/")]
+    ] = []  # those that went in; the calls in its own folder count too
+    unseen: str | None = None
+    server: Server | None = None  # None is the header's
     drawn: list[ClientId] | None = None
     sampled: list[ClientId] | None = None
     excluded: list[ClientId] = []
-    reported: dict[str, float] = {}
+    modified_inputs: bool = False
+    reported: dict[str, float] = {}  # the server's aggregate of the evaluations
+    reporter: str | None = None  # the code that made it
 
 
-class EvaluationEntry(_File):
-    """`evaluation_<anything>.json`: a client's own account of one evaluation."""
+class End(Entry):
+    """`end.json`: the last aggregation, so that a trace which was cut short is known, and the run's error if any."""
 
-    client: ClientId
-    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)]
-    metrics: dict[str, float]
-    model: str
-
-    def evaluation(self) -> Evaluation:
-        """As the audit reads it."""
-        return Evaluation(**dict(self))
-
-
-def round_folder(trace: Path, number: int) -> Path:
-    """Where one round's files lie."""
-    return trace / f"{ROUND_PREFIX}{number}"
+    last: int | None
+    is_final: bool = False  # the run is over, so the calls of a later round were never aggregated
+    error: str | None = None

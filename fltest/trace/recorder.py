@@ -11,18 +11,8 @@ import numpy as np
 from fltest._base.arrays import Weights, to_numpy
 from fltest._base.errors import FLTestError
 from fltest._base.rounds import ClientId
-from fltest.trace.format import (
-    AGGREGATE_FILE,
-    EXTRAS_FILE,
-    HEADER_FILE,
-    RECEIVED_FILE,
-    SENT_FILE,
-    TRACE_VERSION,
-    Header,
-    ReplyEntry,
-    round_folder,
-)
-from fltest.trace.writer import write_aggregate, write_reply, write_start
+from fltest.trace.folder import FolderTrace
+from fltest.trace.format import EXTRAS, HEADER_FILE, MODEL, CallEntry, Header
 
 Arrays = Mapping[str, Any] | Iterable[Any]
 
@@ -35,6 +25,7 @@ class Recorder:
 
     def __init__(self, folder: str | Path) -> None:
         self._folder = Path(folder).absolute()
+        self._trace = FolderTrace(self._folder)
 
     def initial(self, arrays: Arrays, *, trainable: Iterable[str | int] | None = None) -> None:
         """Record the model before the first round. `trainable` names the tensors that a server optimizer steps."""
@@ -44,7 +35,7 @@ class Recorder:
         names = None if trainable is None else [str(name) for name in trainable]
         if unknown := [name for name in names or () if name not in model]:
             raise FLTestError(f"trainable names {unknown[0]}, which is no tensor of the model")
-        write_start(self._folder, Header(format_version=TRACE_VERSION, dtypes=dtypes, trainable=names), model)
+        self._trace.start(Header(dtypes=dtypes, trainable=names), model)
 
     def reply(
         self,
@@ -63,15 +54,15 @@ class Recorder:
         if not 0 <= float(weight) < math.inf:
             raise FLTestError(f"client {client}'s weight must be a finite number of 0 or more, not {weight}")
         name = int(client) if isinstance(client, int | np.integer) else str(client)
-        files = {RECEIVED_FILE: _converted(received)[0], SENT_FILE: _converted(sent)[0]}
-        files |= {EXTRAS_FILE: _converted(extras)[0]} if extras else {}
-        write_reply(self._folder, _number(round), ReplyEntry(client=name, weight=float(weight)), files)
+        message = {MODEL: _converted(sent)[0], EXTRAS: _converted(extras)[0] if extras else {}}
+        entry = CallEntry(client=name, weight=float(weight))
+        self._trace.add_call(_number(round), entry, {MODEL: _converted(received)[0]}, message)
 
     def aggregate(self, round: int, arrays: Arrays) -> None:
         """Record the new global model that the server made of this round's replies."""
-        if (round_folder(self._folder, _number(round)) / AGGREGATE_FILE).exists():
+        if self._trace.aggregation(number := _number(round)).after is not None:
             raise FLTestError(f"{self._folder} already holds the aggregate of round {round}")
-        write_aggregate(self._folder, _number(round), _converted(arrays)[0])
+        self._trace.add_aggregate(number, None, _converted(arrays)[0])
 
 
 def _number(round: int) -> int:

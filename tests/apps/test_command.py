@@ -170,7 +170,7 @@ def test_an_environment_without_fltest_serves(tmp_path):
 
 def test_a_flower_that_is_too_old_is_no_failure_of_the_app(tmp_path, monkeypatch, capsys):
     (tmp_path / "old").mkdir()
-    (tmp_path / "old" / "sitecustomize.py").write_text("import flwr.common; del flwr.common.RecordDict")
+    (tmp_path / "old" / "sitecustomize.py").write_text("import sys; sys.modules['flwr.client'] = None")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "old"))
     assert main(["audit", "apps/my [app]"]) == 2
     assert "it audits apps on flwr 1.17 or later" in capsys.readouterr().err

@@ -36,7 +36,7 @@ REFUSED = {
 DRIVER = """
 import json, os, sys
 from pathlib import Path
-from fltest.apps.calls import ReplayError
+from fltest.checks._replay import ReplayError
 from fltest.apps.forking import in_fork
 from fltest.frameworks.nvflare.job.export import export_script, guard_deployments
 

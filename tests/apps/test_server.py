@@ -62,7 +62,6 @@ def test_an_unknown_strategy_that_is_right_passes(strategy, text, said):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("Rule(lambda t, c, p: mean(t, np.sort(c)))", "order_dependent"),
         ("Rule(lambda t, c, p: mean(t[1:], c[1:]))", "order_dependent"),
         ("Rule(lambda t, c, p: t[-1])", "order_dependent"),
         ("Rule(lambda t, c, p: p)", "replies_ignored"),
@@ -94,7 +93,8 @@ def test_a_stated_strategy_is_the_definition(strategy, text, stated, causes):
 def test_a_loop_that_equals_nothing_is_not_passed(app):
     edits = {"strategies.py": {"mean(np.stack(layer), counts) for": "np.stack(layer).max(0) for"}}
     record = app(NUMPY_APP, edits, run_config={"strategy": "Loop()"})
-    assert (failures(record), unjudged(record)) == ([], [1, 2, 3])
+    assert (failures(record), record.audit.error_over_bound) == ([], {})
+    assert record.audit.laws.endswith("could not be replayed; no formula was checked")
 
 
 def test_a_plain_mean_of_metrics_is_named(strategy):
@@ -137,7 +137,7 @@ def test_a_strategy_may_use_up_its_replies(app):
     assert failures(app(NUMPY_APP, edits, run_config={"strategy": "Rule(mean)"})) == []
 
 
-@pytest.mark.parametrize(("order", "causes"), [("list", []), ("sorted", ["order_dependent"])])
+@pytest.mark.parametrize(("order", "causes"), [("list", []), ("sorted", ["order_dependent", "counts_mispaired"])])
 def test_a_legacy_strategy_is_replayed_too(app, order, causes):
     mine = f"""
 from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays

@@ -5,9 +5,9 @@ from audit import SHARED, correct_run
 from helpers import specs_of
 from safetensors.numpy import load_file
 
-from fltest.audit.outcomes import describe
 from fltest.commands.selftest import FAULTS, KNOBS_FOR, PLANTED_IN, found_for, planted_cases
 from fltest.frameworks.planted import faults, flower, nvflare
+from fltest.judging.outcomes import describe
 
 
 def found(record):

@@ -9,7 +9,7 @@ import pytest
 from helpers import APART, FIXTURES, ROOT, case, specs_of
 
 from fltest.cli import _parser
-from fltest.commands.hunt import plan_hunt
+from fltest.commands.hunt import plan_of
 from fltest.commands.selftest import PLANTED_IN
 from fltest.config.spec import aggregation_source
 from fltest.pipeline.interpreter import interpreter_of
@@ -28,7 +28,7 @@ def hunt(cell, tmp_path, monkeypatch):
     shutil.copy(FIXTURES / "hunted.py", tmp_path)
 
     def run(*flags):
-        (spec,) = plan_hunt(_parser().parse_args(["hunt", *map(str, flags)])).specs
+        (spec,) = plan_of(_parser().parse_args(["hunt", *map(str, flags)])).specs
         facts = {"run_name": spec.run_name, "logical_key": "", "engine": spec.engine, "num_classes": 0}
         record = cell.of_spec(spec)
         assert record.error is None
@@ -137,7 +137,9 @@ def test_too_few_rounds_earn_no_pass(hunt):
 def test_without_a_formula_the_laws_judge(hunt):
     right = hunt("--implementation", "hunted.py:Right", "--rounds", 50)
     assert statuses(right) == ["PASS", "SKIP"]
-    assert "no formula was checked" in right[0].detail
+    assert "equals a usual rule" in right[0].detail
+    own = hunt("--implementation", "hunted.py:EverySecondRound", "--rounds", 20)
+    assert (statuses(own), "no formula was checked" in own[0].detail) == (["INCONCLUSIVE", "SKIP"], True)
     wrong = by_cause(hunt("--implementation", "hunted.py:FirstCountsTwice", "--rounds", 5))
     assert run_script(wrong["order_dependent"]).returncode == 1
 

@@ -24,7 +24,7 @@ class Slow:
                 (mood / "slept").touch()
                 time.sleep(3)
             if turn.round == {last}:
-                time.sleep(0.5)
+                time.sleep(1.5)
             if turn.round > {last}:
                 raise MemoryError
         return trained

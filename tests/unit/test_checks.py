@@ -1,12 +1,12 @@
 import pytest
 import yaml
-from helpers import audited, config_of, made_up_run
+from helpers import audited, config_of, made_up_run, overview_of, terminal
 
 from fltest import Result
 from fltest.config.checks import Expected
 from fltest.config.sweeps import sweeps_of
 from fltest.core.orchestrator import expand_run_specs
-from fltest.records.findings import Finding
+from fltest.records.findings import Audit, Finding, Unchecked
 from fltest.testing.causes import group_causes
 from fltest.testing.differential import cross_framework, determinism
 from fltest.testing.expected import accept_known
@@ -47,9 +47,28 @@ def test_a_pass_is_earned():
     assert "flwr failed: it broke" in cross_framework([made_up_run(), crashed])[0].detail
     (missing,) = cross_framework([made_up_run(), made_up_run(framework="flwr")], "attack_success_rate")
     assert (missing.status, missing.evidence["cause"]) == ("FAIL", "metric_missing")
-    (chance,) = cross_framework([made_up_run(0.11), made_up_run(0.11, "flwr")])
-    assert chance.status == "PASS"
-    assert "shows nothing" in chance.warnings[0]
+
+
+def at_chance(framework, losses, **more):
+    run = made_up_run(0.11, framework, **more)
+    for round, loss in enumerate(losses, start=1):
+        run.history[round]["loss"] = loss
+    return run.model_copy(update={"final": run.history[2]})
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "finding", "status"),
+    [
+        ((2.31, 2.30), (2.31, 2.30), None, "PASS"),
+        ((2.31, 2.31), (2.31, 2.31), None, "INCONCLUSIVE"),
+        ((2.31, 2.30), (2.31, 2.29), None, "INCONCLUSIVE"),
+        ((2.31, 2.30), (2.31, 2.29), WRONG, "FAIL"),
+    ],
+)
+def test_runs_at_chance_are_compared_by_what_has_moved(first, second, finding, status):
+    outcomes = cross_framework([at_chance("reference", first), at_chance("flwr", second, finding=finding)])
+    assert (outcomes[0].status, Result(outcomes, []).passed) == (status, status == "PASS")
+    assert "accuracy is no better than chance (0.1), so " in outcomes[0].detail
 
 
 def test_labels_show_what_tells_groups_apart():
@@ -71,7 +90,7 @@ def test_determinism_judges_the_weights():
         (outcome,) = determinism([first], [second])
         return outcome.status, len(outcome.warnings)
 
-    assert judge(made_up_run(None), made_up_run(None)) == ("PASS", 0)
+    assert judge(made_up_run(None), made_up_run(None)) == ("INCONCLUSIVE", 0)
     assert (
         judge(made_up_run(None), made_up_run(None, digests="ax"))
         == judge(made_up_run(None), made_up_run())
@@ -91,7 +110,7 @@ def test_a_known_divergence_is_excused_and_nothing_else_is():
     reference, diverging = made_up_run(), made_up_run(0.5, "flwr", finding=WRONG)
     assert judged([reference, diverging]) == ["XFAIL", "PASS", "XFAIL"]
     assert judged([reference, diverging], strategy="median") == ["FAIL", "PASS", "FAIL"]
-    assert judged([reference, diverging], cause="other") == ["FAIL", "PASS", "FAIL", "XPASS"]
+    assert judged([reference, diverging], cause="client_dropped") == ["FAIL", "PASS", "FAIL", "XPASS"]
     assert judged([reference, diverging, made_up_run(0.7, "nvflare")]) == ["FAIL", "PASS", "XFAIL", "PASS"]
     assert judged([reference, made_up_run(framework="flwr", error="crash")]) == ["FAIL", "PASS", "FAIL"]
     assert judged([reference, made_up_run(framework="flwr")]) == ["PASS", "PASS", "PASS", "XPASS"]
@@ -119,11 +138,30 @@ def test_an_inconclusive_outcome_is_never_a_pass_and_decides_the_exit_status_as_
         return verdict(audited(runs)), Result(audited(runs), runs, strict).passed
 
     assert result([1, 2], strict=True) == ("PASS", True)
-    assert result([1]) == result([], [1, 2]) == ("INCONCLUSIVE", True)
-    assert result([]) == result([1], strict=True) == ("INCONCLUSIVE", False)
+    assert result([1]) == result([1], [1, 2]) == ("INCONCLUSIVE", True)
+    assert result([]) == result([], [1, 2]) == result([1], strict=True) == ("INCONCLUSIVE", False)
     alone = [made_up_run()]
     assert not Result(cross_framework(alone) + audited(alone), alone).passed
     assert verdict([]) == "SKIP"
+
+
+def test_a_formula_that_was_not_checked_is_no_pass_and_fails_only_when_strict():
+    run = made_up_run()
+    unchecked = Unchecked(what="the formula of Mine", why="it is its own", how="give --strategy")
+    run.audit = Audit(laws="no formula was checked", unchecked=[unchecked], clients=3)
+    outcomes = audited([run])
+    assert (statuses(outcomes), Result(outcomes, [run]).passed) == (["INCONCLUSIVE"], True)
+    assert not Result(outcomes, [run], strict=True).passed
+    ending = "covered: 0 of 2 round(s) against a formula, with 3 client(s)\n"
+    assert f"{ending}not checked: the formula of Mine: it is its own → give --strategy" in terminal(overview_of([run]))
+
+
+def test_the_last_line_says_when_nothing_of_substance_was_checked():
+    run = made_up_run()
+    run.audit = Audit(inconclusive=dict.fromkeys((1, 2), "no reply holds a readable model"))
+    *_, last = terminal(overview_of([run])).splitlines()
+    assert last.endswith("nothing of substance could be checked, which says nothing against your code")
+    assert "nothing of substance" not in terminal(overview_of([made_up_run()]))
 
 
 def test_failures_are_grouped_with_what_they_have_in_common():

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fltest._base.rounds import Delivery, Layout, Reply, Round
-from fltest.audit.auditor import Auditor
 from fltest.federation.formula import FormulaAggregator
+from fltest.judging.judge import Judge
 from fltest.strategies import STRATEGIES
 from fltest.trace.format import Header
 
@@ -57,14 +57,14 @@ def by_formula(strategy, round):
 
 
 def outcome(strategy, round, result):
-    auditor = Auditor(strategy, round.model, Header(format_version=1, dtypes=dict(round.layout.dtypes)))
-    auditor.check(
+    judge = Judge(Header(dtypes=dict(round.layout.dtypes)), strategy)
+    judge.look_at(
         replace(
             round,
             result=round.model | {name: stored(result[name], round.layout.dtypes[name]) for name in ("w", "scale")},
         )
     )
-    return audited([made_up_run(num_rounds=1).model_copy(update={"audit": auditor.audit})])[0]
+    return audited([made_up_run(num_rounds=1).model_copy(update={"audit": judge.audit()})])[0]
 
 
 def equal_weights(round):

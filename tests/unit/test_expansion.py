@@ -46,7 +46,7 @@ def test_the_documented_program_runs_without_torch(tmp_path):
 import sys
 from fltest.core.config import load_config, FUZZABLE_KNOBS
 from fltest.core.orchestrator import expand_run_specs
-import fltest.commands.inspect, fltest.pipeline.judge, fltest.reporting.page
+import fltest.commands.inspect, fltest.pipeline.assessor, fltest.reporting.page
 specs = expand_run_specs(load_config("my_conf.yaml"))
 print(len(specs), len({s.logical_key for s in specs}), (specs[0].channels, specs[-1].channels) == (1, 3))
 print([name for name in ("torch", "flwr", "nvflare", "ray") if name in sys.modules])

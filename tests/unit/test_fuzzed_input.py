@@ -9,10 +9,10 @@ import pytest
 from helpers import FLOWER_APP, specs_of
 
 from fltest import FLTestError, Recorder
-from fltest.audit.recorded import audit_trace
 from fltest.frameworks.nvflare.job.configs import JobFolder
+from fltest.judging.recorded import audit_trace
 from fltest.strategies import STRATEGIES
-from fltest.trace.reader import Trace
+from fltest.trace.stored import open_trace
 
 SIZES = [150, pytest.param(5_000, marks=pytest.mark.slow)]
 ODD_VALUES = [
@@ -95,7 +95,7 @@ def test_a_damaged_trace(tmp_path, count):
         recorder.aggregate(round, model := model | {"w": model["w"] + 1})
 
     def read(folder, seed):
-        audit_trace(Trace(folder), list(STRATEGIES.values())[seed % len(STRATEGIES)](), "trace", {})
+        audit_trace(open_trace(folder), list(STRATEGIES.values())[seed % len(STRATEGIES)](), "trace", {})
 
     assert count / 2 < refusals(tmp_path / "trace", tmp_path, count, read) < count
 

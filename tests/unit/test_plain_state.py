@@ -8,9 +8,9 @@ import pytest
 from helpers import specs_of
 
 from fltest._base.rounds import Delivery, Layout, Reply, Round
-from fltest.audit.auditor import Auditor
 from fltest.federation import checkpoint
 from fltest.federation.plain_state import Decoder, Encoder
+from fltest.judging.judge import Judge
 from fltest.records.findings import Finding
 from fltest.strategies import STRATEGIES
 from fltest.trace.format import Header
@@ -47,12 +47,12 @@ def test_the_audit_of_every_strategy_can_be_stored(name, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "FIRST_SECONDS", 0)
     (spec,), rng = specs_of(strategy=name, dataset="fashion_mnist_mini"), np.random.default_rng(0)
     strategy, model = spec.strategy.definition(""), {"w": np.ones(4, "f4")}
-    auditor = Auditor(strategy, model, Header(format_version=1, dtypes={"w": "float32"}, trainable=["w"]))
+    judge = Judge(Header(dtypes={"w": "float32"}, trainable=["w"]), strategy)
     extras = dict.fromkeys(strategy.extra_names, np.array(1.0))
     replies = [Reply(client, {"w": rng.normal(size=4).astype("f4")}, 1.0, extras=extras) for client in range(10)]
     deliveries = [Delivery(client=client, node=str(client), told={}, received=model.copy) for client in range(10)]
     layout = Layout({"w": "float32"}, ["w"])
-    auditor.check(Round(number=1, model=model, layout=layout, replies=replies, deliveries=deliveries, result=model))
+    judge.look_at(Round(number=1, model=model, layout=layout, replies=replies, deliveries=deliveries, result=model))
     stored = checkpoint.Checkpoint(tmp_path / "checkpoint.zip", tmp_path, spec, bool)
-    stored.save(auditor)
-    assert stored.restore().audit == auditor.audit
+    stored.save(judge)
+    assert stored.restore().audit() == judge.audit()

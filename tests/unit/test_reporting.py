@@ -76,8 +76,8 @@ def test_the_csv_has_a_row_for_each_run_and_round_and_no_formula(small):
 
 
 def test_a_lead_is_given_only_where_it_can_be_true():
-    full = "No space left on device in /scratch"
-    assert "only with" not in (text := terminal(overview_of([made_up_run(seed=1), made_up_run(seed=2, error=full)])))
+    full = made_up_run(seed=2, error="No space left on device in /scratch").model_copy(update={"mishap": "disk_full"})
+    assert "only with" not in (text := terminal(overview_of([made_up_run(seed=1), full])))
     assert "next: free space" in text
     wrong = made_up_run(seed=2, finding=UNWEIGHTED)
     assert "only with seed 2" in terminal(overview_of([made_up_run(seed=1), wrong]))

@@ -9,7 +9,7 @@ from fltest import FLTestError, read_cell, read_report
 from fltest.records.stored import is_intact
 from fltest.reporting.overview import Overview
 from fltest.reporting.page import html_page
-from fltest.trace.reader import Trace
+from fltest.trace.stored import open_trace
 
 VERSION_1 = FIXTURES / "format_1"
 
@@ -34,7 +34,7 @@ def test_each_version_still_renders(tmp_path, version, shown):
 
 
 def test_a_stored_trace_opens_whole():
-    (round,) = Trace(FIXTURES / "format_2" / "trace").rounds()
+    (round,) = open_trace(FIXTURES / "format_2" / "trace").rounds()
     assert [(reply.client, reply.weight, reply.arrays["w"].tolist()) for reply in round.replies] == [
         (0, 3, [2, 2, 2]),
         ("site b", 1, [6, 2, -2]),

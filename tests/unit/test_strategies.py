@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fltest._base.rounds import Layout, Reply, Round
-from fltest.audit.changes import Change, compiled
-from fltest.audit.comparison import Comparison
-from fltest.audit.sample import Sample
-from fltest.audit.steps import _FUNCTIONS, Operands, _fits
+from fltest.diagnosis.changes import Change, compiled
+from fltest.diagnosis.comparison import Comparison
+from fltest.diagnosis.sample import Sample
+from fltest.diagnosis.steps import _FUNCTIONS, Operands, _fits
 from fltest.strategies import STRATEGIES
 from fltest.strategies._definition import Work
 

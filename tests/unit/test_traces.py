@@ -8,7 +8,7 @@ from multiprocessing import get_context
 import numpy as np
 import pytest
 import torch
-from helpers import EXAMPLES, command
+from helpers import EXAMPLES, FIXTURES, command
 
 from fltest import FLTestError, Recorder, read_report
 from fltest.cli import main
@@ -87,7 +87,7 @@ def test_a_list_is_paired_with_a_mapping_by_order():
 def test_clients_are_named_by_id(tmp_path, counts, message):
     record(lambda replies, counts: mean(replies[::2], counts[::2]), counts=counts)
     assert message in audit()[1].detail
-    assert len(list(tmp_path.glob("trace/round_1/client_*/reply.json"))) == 3
+    assert len(list(tmp_path.glob("trace/round_1/call_*.json"))) == 3
 
 
 def test_a_model_too_small_to_fit_weights_on_is_still_diagnosed():
@@ -123,19 +123,12 @@ def test_the_strategy_is_named_with_its_params(capsys):
 
 def test_a_failed_reply_is_left_out(tmp_path):
     record()
-    (tmp_path / "trace/round_1/client_late").mkdir()
-    shutil.copy(next(tmp_path.glob("trace/round_1/*/received.safetensors")), "trace/round_1/client_late")
     entry = {"client": "late", "weight": 5, "status": "failed"}
-    (tmp_path / "trace/round_1/client_late/reply.json").write_text(json.dumps(entry), "utf-8-sig")
+    (tmp_path / "trace/round_1/call_late.json").write_text(json.dumps(entry), "utf-8-sig")
     assert audit()[0] == 0
 
 
-FILES = [
-    "trace.json",
-    "initial.*",
-    "round_2/aggregate.*",
-    *(f"round_1/*/{name}.*" for name in ("reply", "sent", "received")),
-]
+FILES = ["trace.json", "end.json", "tensors/*", "round_2/aggregation.json", "round_1/call_*"]
 
 
 @pytest.mark.parametrize("pattern", FILES)
@@ -145,7 +138,11 @@ def test_a_damaged_file_is_named(tmp_path, capsys, pattern, damage):
     file = next(tmp_path.glob(f"trace/{pattern}"))
     damage(file)
     assert main(["audit", "trace"]) == 2
-    assert capsys.readouterr().err.startswith(f"{file.relative_to(tmp_path)} is ")
+    error = capsys.readouterr().err
+    assert error.startswith(
+        f"{file.relative_to(tmp_path)} is " if file.exists() else str(file.parent.relative_to(tmp_path))
+    )
+    assert file.exists() or file.stem in error or "has no aggregate" in error
     assert not list(tmp_path.glob("reports/*"))
 
 
@@ -154,6 +151,28 @@ def test_a_missing_round_is_named(capsys, rounds, missing):
     record(rounds=rounds)
     assert main(["audit", "trace"]) == 2
     assert capsys.readouterr().err.startswith(f"trace/round_{missing} is missing")
+
+
+def test_a_trace_that_has_lost_its_last_round_is_cut_short(capsys):
+    record()
+    shutil.rmtree("trace/round_2")
+    assert main(["audit", "trace"]) == 2
+    assert capsys.readouterr().err == "trace/round_2 is missing: the trace is cut short\n"
+
+
+def test_each_tensor_is_stored_once(tmp_path):
+    record()
+    assert len(list(tmp_path.glob("trace/tensors/*"))) == 12 * (1 + 2 * (len(COUNTS) + 1))
+
+
+@pytest.mark.parametrize("pattern", ["initial.*", "round_1/aggregate.*", "round_1/*/reply.*", "round_1/*/sent.*"])
+def test_a_damaged_file_of_format_1_is_named(tmp_path, capsys, pattern):
+    shutil.copytree(FIXTURES / "format_2" / "trace", "trace")
+    assert audit()[0] == 0
+    file = next(tmp_path.glob(f"trace/{pattern}"))
+    file.write_bytes(file.read_bytes()[:-9])
+    assert main(["audit", "trace"]) == 2
+    assert capsys.readouterr().err.startswith(f"{file.relative_to(tmp_path)} is ")
 
 
 @pytest.mark.parametrize(

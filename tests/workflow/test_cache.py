@@ -199,7 +199,7 @@ def test_a_new_flower_version_changes_flowers_cells_only(tmp_path):
 @pytest.mark.parametrize(
     ("edited", "expected"),
     [
-        ("reporting/terminal.py testing/differential.py pipeline/judge.py", [False, False]),
+        ("reporting/terminal.py testing/differential.py pipeline/assessor.py", [False, False]),
         ("frameworks/flower/modern.py", [False, True]),
         ("tasks/learner.py", [True, True]),
     ],

@@ -166,8 +166,10 @@ def _watch_rounds(strategy: Any, federation: Federation) -> None:
             # QFedAvg asks the server's evaluation for the loss of the model that went out.
             losses = [result.metrics.get(f"{EXTRA_PREFIX}loss", math.nan) for _, result in results]
             strategy.evaluate = lambda *_, **__: (statistics.fmean(losses), {})
+            sent = [result.parameters for _, result in results] if cell.is_held_to_laws else []
             try:
-                return aggregate(server_round, results, failures)
+                with cell.noting_changes(lambda: [_named(federation, parameters_to_ndarrays(one)) for one in sent]):
+                    return aggregate(server_round, results, failures)
             finally:
                 strategy.evaluate = on_model
 

@@ -138,7 +138,9 @@ def _strategy(federation: Federation, grid: Grid) -> Any:
             raise FLTestError(f"a client failed in round {server_round}: {errors[-1].error.reason}")
         answers = cell.accepted([reply for reply in replies if not reply.has_error()], _sender)
         fit_to_replies(strategy, spec, len(answers), legacy=False)
-        return aggregate(server_round, [*answers, *errors])
+        records = [reply.content.array_records["arrays"] for reply in answers] if cell.is_held_to_laws else []
+        with cell.noting_changes(lambda: list(map(to_weights, records))):
+            return aggregate(server_round, [*answers, *errors])
 
     def reported(server_round: int, replies: Iterable[Message]) -> Any:
         metrics = evaluate(server_round, sorted(replies, key=lambda reply: -1 if reply.has_error() else _sender(reply)))

@@ -18,14 +18,17 @@ from flwr.common import Context, RecordDict
 from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_seed
-from fltest.apps.calls import PROBED_ROUNDS, Answer, Call, Numbers, ReplayError
+from fltest.apps.claims import claim_of
 from fltest.apps.errors import describe_error, place_of
 from fltest.apps.forking import patience
-from fltest.apps.privacy import Claim, Passage, claim_from_names
 from fltest.apps.randomness import seeded
-from fltest.apps.settings import kind_of as kind_of_setting
+from fltest.apps.recording import RoundRecorder
 from fltest.apps.watching import watching
+from fltest.checks._replay import PROBED_ROUNDS, Answer, Numbers, ReplayError
+from fltest.checks.settings_used import kind_of as kind_of_setting
 from fltest.frameworks.flower.app.messages import answer_in, arrays_in, kind_of, model_in, put_model, settings_in
+from fltest.trace.format import Claim
+from fltest.trace.trace import Call
 
 RUN_ID, FIRST_NODE = 1, 100
 FROM_RUN_CONFIG = "run_config "
@@ -64,7 +67,8 @@ class _Request:
 
     message: Any
     state: Any
-    function: Any
+    seed: int
+    seconds: float = 0.0
 
 
 @dataclass
@@ -79,11 +83,13 @@ class FlowerClients:
 
     evaluates_in_training = sites_hold_their_own_files = False
 
-    def __init__(self, run_config: dict[str, Any], nodes: int, seed: int) -> None:
+    def __init__(self, run_config: dict[str, Any], nodes: int, seed: int, recorder: RoundRecorder) -> None:
         self.app: Any = None
         self.nodes, self.weight_name = nodes, "num-examples"
-        self.calls: dict[str, list[Call]] = {"train": [], "evaluate": []}
-        self.passages: list[Passage] = []
+        self.has_trained = False
+        self.read_by_server: set[str] = set()  # keys of the run config
+        self._recorder = recorder
+        self._requests: dict[str, _Request] = {}  # by the id of the call in the trace
         self._run_config, self._seed = RunConfig(run_config), seed
         self._contexts: dict[int, Any] = {}
         self._open: _Open | None = None
@@ -112,31 +118,28 @@ class FlowerClients:
 
     def _is_kept(self, message: Any) -> bool:
         is_early = self._open is not None and self._open.round <= PROBED_ROUNDS
-        return is_early and not self._is_probing and kind_of(message) in self.calls
+        return is_early and not self._is_probing and kind_of(message) in ("train", "evaluate")
 
     def _inside(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def recorded(message: Any, context: Any) -> Any:
             if not self._is_kept(message):
                 return function(message, context)
             assert self._open is not None
-            request, start = (
-                _Request(copy.deepcopy(message), copy.deepcopy(context.state), function),
-                time.perf_counter(),
-            )
+            request = _Request(copy.deepcopy(message), copy.deepcopy(context.state), self._open.seed)
+            kind, start = kind_of(message), time.perf_counter()
             reply = function(message, context)
+            request.seconds = time.perf_counter() - start
             if hasattr(reply, "has_content") and reply.has_content():
-                call = Call(
-                    client=self._open.client,
-                    round=self._open.round,
-                    received=model_in(request.message),
-                    settings=settings_in(request.message),
-                    answer=answer_in(reply, self.weight_name),
-                    seconds=time.perf_counter() - start,
-                    seed=self._open.seed,
-                    has_state=bool(request.state),
-                    request=request,
+                self.has_trained |= kind == "train"
+                id = self._recorder.add_own_call(
+                    self._open.round,
+                    self._open.client,
+                    "own_train" if kind == "train" else "own_evaluate",
+                    _place(function, kind),
+                    model_in(request.message),
+                    answer_in(reply, self.weight_name),
                 )
-                self.calls[kind_of(message)].append(call)
+                self._requests[id] = request
             return reply
 
         return recorded
@@ -158,35 +161,33 @@ class FlowerClients:
 
             reply = mod(message, context, noting)
             if before and before[-1] and reply.has_content():
-                self.passages.append(Passage(claim, received, before[-1], model_in(reply)))
+                assert self._open is not None
+                self._recorder.add_passage(
+                    self._open.round, self._open.client, claim, received, before[-1], model_in(reply)
+                )
             return reply
 
         return recorded
 
-    def add_run_config_settings(self, read_by_server: set[str]) -> None:
-        """Such a key is for the clients if no message carries the like, and they read it or nobody does."""
-        for call in self.calls["train"]:
-            delivered = {None, *map(kind_of_setting, call.settings)}
-            for key, value in dict(self._run_config).items():
-                kind = kind_of_setting(key)
-                is_theirs = key in self._run_config.read or (key not in read_by_server and kind != "mu")
-                if kind not in delivered and is_theirs and type(value) in (int, float):
-                    call.settings[FROM_RUN_CONFIG + key] = value
+    def settings(self, call: Call) -> Numbers:
+        """A key of the run config counts if no message carries the like, and the clients read it or nobody does."""
+        settings = settings_in(self._requests[call.id].message)
+        delivered = {None, *map(kind_of_setting, settings)}
+        for key, value in dict(self._run_config).items():
+            kind = kind_of_setting(key)
+            is_theirs = key in self._run_config.read or (key not in self.read_by_server and kind != "mu")
+            if kind not in delivered and is_theirs and type(value) in (int, float):
+                settings[FROM_RUN_CONFIG + key] = value
+        return settings
 
-    def place(self, call: Call) -> str:
-        """The decorated function, or the method of a legacy client."""
-        place, method = (
-            place_of(call.request.function),
-            "fit" if kind_of(call.request.message) == "train" else "evaluate",
-        )
-        if ", " in place:
-            return place
-        classes = (one for base in (NumPyClient, Client) for one in base.__subclasses__() if method in vars(one))
-        return next((own for one in classes if ", " in (own := place_of(vars(one)[method]))), f"the client's {method}")
+    def has_state(self, call: Call) -> bool:
+        """Whether the node's `Context.state` held anything."""
+        return bool(self._requests[call.id].state)
 
-    def replay(self, call: Call, model: Weights, settings: Numbers, seed: int) -> Answer:
+    def replay(self, call: Call, model: Weights, settings: Numbers, like: Call) -> Answer:
         """Make the call again, without its mods."""
-        message, run_config = copy.deepcopy(call.request.message), dict(self._run_config)
+        request, seed = self._requests[call.id], self._requests[like.id].seed
+        message, run_config = copy.deepcopy(request.message), dict(self._run_config)
         if model is not call.received:
             put_model(message, model)
         for name, value in settings.items():
@@ -195,10 +196,10 @@ class FlowerClients:
             for record in message.content.config_records.values():
                 if name in record:
                     record[name] = value
-        context = self._context(int(call.client), run_config, copy.deepcopy(call.request.state))
+        context = self._context(int(call.client), run_config, copy.deepcopy(request.state))
         self._is_probing = True
         try:
-            with _time_limit(patience(call.seconds)), seeded(seed), watching(model) as observation:
+            with _time_limit(patience(request.seconds)), seeded(seed), watching(model) as observation:
                 reply = self.app(message, context)
         except (Exception, SystemExit) as error:  # the app's code
             raise ReplayError(describe_error(error)) from None
@@ -208,6 +209,15 @@ class FlowerClients:
         answer.observation = observation
         answer.kept = [array for record in context.state.array_records.values() for array in arrays_in(record).values()]
         return answer
+
+
+def _place(function: Any, kind: str) -> str:
+    """Return the decorated function, or the method of a legacy client."""
+    place, method = place_of(function), "fit" if kind == "train" else "evaluate"
+    if ", " in place:
+        return place
+    classes = (one for base in (NumPyClient, Client) for one in base.__subclasses__() if method in vars(one))
+    return next((own for one in classes if ", " in (own := place_of(vars(one)[method]))), f"the client's {method}")
 
 
 @contextmanager
@@ -227,7 +237,7 @@ def _claim(mod: Any, settings: dict[str, Any]) -> Claim | None:
     own = mod if inspect.isfunction(mod) else type(mod)
     if isinstance(mod, functools.partial) or not own.__module__.startswith("flwr."):
         if not any(parent.__name__ == "LocalDpMod" for parent in type(mod).__mro__):
-            return claim_from_names(mod, settings)
+            return claim_of(mod, settings)
     elif own.__name__ in ("fixedclipping_mod", "adaptiveclipping_mod"):
         return Claim(place=own.__name__, clips=True, clip_norm=settings.get("clipping_norm"), is_exact=True)
     elif own.__name__ != "LocalDpMod":

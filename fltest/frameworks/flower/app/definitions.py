@@ -5,8 +5,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from fltest.apps.errors import place_of
-from fltest.apps.rounds import Server
+from fltest.checks.formula import described
 from fltest.strategies import STRATEGIES, Strategy
+from fltest.trace.format import Server
 
 # A subclass may replace these and still aggregate as its parent does.
 _CHOOSE_MODELS = {"start", "configure_train", "configure_fit", "_construct_messages"}
@@ -42,10 +43,12 @@ def describe_strategy(strategy: Any, replies: int) -> Server:
         definition: Strategy | None = STRATEGIES[name](**params)
     except (KeyError, AttributeError, ValidationError):  # another algorithm, or parameters outside the definition's
         definition = None
+    is_built_in = definition is not None and replaced <= _HARMLESS
     return Server(
         place=place_of(strategy),
-        definition=definition,
-        is_built_in=definition is not None and replaced <= _HARMLESS,
+        definition=described(definition),
+        claims_definition=is_built_in,
+        is_built_in=is_built_in,
         clients_clip="ClientSide" in _parent(strategy).__name__,
         sends_global_model=replaced.isdisjoint(_CHOOSE_MODELS) and _parent(strategy).__name__ != "Strategy",
     )

@@ -8,7 +8,7 @@ import numpy as np
 from flwr.common import Array, ArrayRecord
 
 from fltest._base.arrays import Weights
-from fltest.apps.calls import Answer, Numbers, numbers_in
+from fltest.checks._replay import Answer, Numbers, numbers_in
 
 LEGACY_WEIGHT = "num_examples"
 

@@ -15,7 +15,6 @@ from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_seed
 from fltest.apps.randomness import seed_globals
 from fltest.apps.recording import RoundRecorder
-from fltest.apps.run import Recorded
 from fltest.config.apps import App
 from fltest.config.job import Job
 from fltest.config.spec import app_settings
@@ -28,15 +27,16 @@ SERVER_NODE = 1
 _ROUNDS_KEY = re.compile(r"(num[-_])?(server[-_])?rounds")
 
 
-def run(job: Job, app: App, scratch: Path) -> Recorded:
-    """The app's folder is the working folder."""
+def run(job: Job, app: App, scratch: Path) -> FlowerClients:
+    """Run the app from the working folder, and return its clients."""
     spec, status = job.spec, CellStatus(scratch)
     run_config = {**(app.run_config or {}), **app_settings(spec)}
     rounds = spec.num_rounds if "num_rounds" in spec.stated else None
     if rounds and (keys := list(filter(_ROUNDS_KEY.fullmatch, run_config))):
         run_config, rounds = run_config | dict.fromkeys(keys, rounds), None
-    clients = FlowerClients(run_config, spec.num_clients, spec.seed)
-    listener = ServerListener(spec, RoundRecorder(job, scratch), clients, rounds)
+    recorder = RoundRecorder(job, scratch)
+    clients = FlowerClients(run_config, spec.num_clients, spec.seed, recorder)
+    listener = ServerListener(spec, recorder, clients, rounds)
     _prepare_flower(listener, rounds)
     sys.path[:0] = [str(app.folder), *([str(app.folder / "src")] if (app.folder / "src").is_dir() else [])]
     seed_globals(derive_seed(spec.seed, "import"))
@@ -46,8 +46,8 @@ def run(job: Job, app: App, scratch: Path) -> Recorded:
     server_app(RecordingGrid(clients, listener, status), make_context(SERVER_NODE, {}, server_config))
     listener.close(None)
     status.add_params({"num_clients": clients.nodes})
-    clients.add_run_config_settings(server_config.read)
-    return Recorded(clients, clients.calls["train"], clients.calls["evaluate"], clients.passages)
+    clients.read_by_server = server_config.read
+    return clients
 
 
 def _prepare_flower(listener: ServerListener, rounds: int | None) -> None:

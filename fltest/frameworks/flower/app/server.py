@@ -10,13 +10,11 @@ from flwr.common import ndarrays_to_parameters
 
 from fltest._base.arrays import Weights, digest
 from fltest._base.errors import CannotRunError
-from fltest._base.rounds import Reply
+from fltest._base.rounds import ClientId, Reply
 from fltest._base.seeds import derive_seed
-from fltest.apps.calls import Answer, numbers_in
 from fltest.apps.errors import place_of
-from fltest.apps.laws import Aggregate, Replayed
-from fltest.apps.recording import RoundRecorder
-from fltest.apps.rounds import Server
+from fltest.apps.recording import AggregateAgain, RoundRecorder
+from fltest.checks._replay import Answer, numbers_in, were_modified
 from fltest.config.spec import RunSpec
 from fltest.frameworks.flower.app.clients import FIRST_NODE, FlowerClients
 from fltest.frameworks.flower.app.definitions import describe_strategy
@@ -29,10 +27,11 @@ from fltest.frameworks.flower.app.messages import (
     model_in,
     put_model,
 )
+from fltest.trace.format import Server
 
 Item = TypeVar("Item")
 _LEAST_NODES = ("min_available", "min_train", "min_fit", "min_evaluate")
-_OWN_LOOP = Server(place="the ServerApp's own loop")
+_OWN_LOOP = Server(place="the ServerApp's own loop", definition=None, claims_definition=False, sends_global_model=False)
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class ServerListener:
     def __init__(self, spec: RunSpec, recorder: RoundRecorder, clients: FlowerClients, rounds: int | None) -> None:
         self._spec, self._recorder, self._clients, self._rounds = spec, recorder, clients, rounds
         self._trained: list[_Trained] = []
-        self._evaluated: list[Answer] = []
+        self._evaluated: list[tuple[ClientId, Answer]] = []
         self._awaits_strategy = self._is_aggregating = False
 
     def listen_to(self, base: Any) -> None:
@@ -89,7 +88,7 @@ class ServerListener:
             weight = 1.0 if answer.weight is None else answer.weight
             self._trained.append(_Trained(received, Reply(client, answer.arrays, weight)))
         elif kind == "evaluate" and reply.has_content():
-            self._evaluated.append(answer)
+            self._evaluated.append((client, answer))
         return reply
 
     def _shows_result(self, client: int, kind: str, model: Weights) -> bool:
@@ -105,11 +104,12 @@ class ServerListener:
             self._begin(None, _OWN_LOOP, None)
             self._recorder.end(result)
 
-    def _begin(self, strategy: Any, server: Server, aggregate: Aggregate | None) -> None:
+    def _begin(self, strategy: Any, server: Server, again: AggregateAgain | None) -> None:
         trained, self._trained = sorted(self._trained, key=lambda one: one.reply.client), []
         self._awaits_strategy = False
-        replies, received = [one.reply for one in trained], [one.received for one in trained]
-        self._recorder.begin(strategy, server, received[0], replies, received, aggregate)
+        self._recorder.begin(
+            strategy, server, trained[0].received, [(one.reply, one.received) for one in trained], again
+        )
 
     def _start(self, strategy: Any, method: Any, given: inspect.BoundArguments) -> Any:
         if self._rounds and "num_rounds" in given.signature.parameters:
@@ -138,7 +138,7 @@ class ServerListener:
         return self._prepare(strategy, method, given)
 
     def _aggregate(self, strategy: Any, method: Any, given: inspect.BoundArguments) -> Any:
-        key = list(given.arguments)[1]
+        (round_key, round), key = next(iter(given.arguments.items())), list(given.arguments)[1]
         is_legacy, items = hasattr(strategy, "aggregate_fit"), list(given.arguments[key])
         if is_legacy:  # they come in the order of a set of futures
             items = self.in_arrival_order(items, lambda pair: pair[0].node_id)
@@ -147,15 +147,13 @@ class ServerListener:
 
         def model_of(returned: Any) -> Weights:
             arrays = returned[0] if returned else None
-            return unchanged if not arrays else arrays_of_parameters(arrays) if is_legacy else arrays_in(arrays)
+            return {} if not arrays else arrays_of_parameters(arrays) if is_legacy else arrays_in(arrays)
 
-        def replay(replies: Sequence[Reply]) -> Replayed:
+        def replay(replies: Sequence[Reply], ahead: int) -> tuple[Weights, bool]:
+            given.arguments[round_key] = round + ahead
             given.arguments[key], read = (_legacy_results if is_legacy else _messages)(items, replies)
             before, model = read(), model_of(method(*given.args, **given.kwargs))
-            # `keep_input=False` empties a record to save memory, and changes no array.
-            return Replayed(
-                model, any(new and digest(new) != digest(old) for old, new in zip(before, read(), strict=True))
-            )
+            return model, were_modified(before, read())
 
         is_seen, self._is_aggregating = bool(self._trained), True
         try:
@@ -165,9 +163,9 @@ class ServerListener:
         finally:
             self._is_aggregating = False
         if is_seen:
-            self._recorder.end(model_of(returned))
-        elif self._clients.calls["train"]:
-            self._recorder.end_unseen(model_of(returned))
+            self._recorder.end(model_of(returned) or unchanged)
+        elif self._clients.has_trained:
+            self._recorder.end_unseen(describe_strategy(strategy, len(items)), model_of(returned) or unchanged)
         return returned
 
     def _aggregate_evaluation(self, strategy: Any, method: Any, given: inspect.BoundArguments) -> Any:

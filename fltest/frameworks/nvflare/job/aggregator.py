@@ -9,7 +9,6 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from fltest._base.arrays import Weights, digest, update_of
 from fltest._base.rounds import Reply
-from fltest.apps.laws import Replayed
 from fltest.frameworks.nvflare.job.tasks import answer_in, arrays_in, dxo_in
 
 
@@ -20,8 +19,8 @@ def replay_aggregator(
     replies: Sequence[Reply],
     model: Weights,
     fl_ctx: Any,
-) -> Replayed:
-    """Empty the aggregator, and give it the real results with these arrays."""
+) -> tuple[Weights, bool]:
+    """Give the emptied aggregator the real results with these arrays. Return its model, and whether it changed them."""
     given = []
     aggregator.reset(fl_ctx) if takes_shareables else aggregator.reset_stats()
     for reply in replies:
@@ -44,4 +43,4 @@ def replay_aggregator(
             aggregator.accept_model(result)
     made = aggregator.aggregate(fl_ctx) if takes_shareables else FLModelUtils.to_shareable(aggregator.aggregate_model())
     is_modified = any(digest(arrays_in(arrays)) != mark for arrays, mark in given)
-    return Replayed(answer_in(made, model).arrays, is_modified)
+    return answer_in(made, model).arrays, is_modified

@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from nvflare.apis.fl_constant import FLMetaKey
@@ -17,12 +18,13 @@ from nvflare.client.config import ConfigKey, TransferType
 from nvflare.client.in_process.api import TOPIC_GLOBAL_RESULT, TOPIC_LOCAL_RESULT, InProcessClientAPI
 
 from fltest._base.arrays import Weights
-from fltest.apps.calls import Answer, Call, Numbers, ReplayError, numbers_in
 from fltest.apps.forking import patience, replay_in_fork
 from fltest.apps.randomness import seed_globals
 from fltest.apps.watching import watching
+from fltest.checks._replay import Answer, Numbers, ReplayError, numbers_in
 from fltest.frameworks.nvflare.job.configs import with_flag
-from fltest.frameworks.nvflare.job.tasks import SiteCall, answer_in, dxo_in
+from fltest.frameworks.nvflare.job.tasks import SiteCall, answer_in, dxo_in, kept_calls
+from fltest.trace.trace import Call
 
 FROM_ARGUMENTS = "the argument --"
 _NUMERIC_FLAG = re.compile(r"(?:^|\s)--([\w-]+)[= ]\s*([-+.\de]+)(?=\s|$)")
@@ -32,45 +34,40 @@ class _Answered(BaseException):
     """Ends the script at its first result."""
 
 
-def as_call(recorded: SiteCall, round: int, seed: int) -> Call:
-    """Its settings are the numbers in the task's meta and in the script's arguments."""
-    dxo = dxo_in(pickle.loads(recorded.task))
-    settings = numbers_in(dxo.meta) if dxo else {}
-    for key, text in _NUMERIC_FLAG.findall(recorded.script.arguments if recorded.script else ""):
-        with suppress(ValueError):
-            settings[FROM_ARGUMENTS + key] = int(text) if text.isdecimal() else float(text)
-    return Call(
-        client=recorded.site,
-        round=round,
-        received=recorded.received,
-        settings=settings,
-        answer=recorded.answer,
-        seconds=recorded.seconds,
-        seed=seed,
-        request=recorded,
-    )
-
-
 class Sites:
     """`seconds` is how long the whole job took, which covers a script's start."""
 
     weight_name = FLMetaKey.NUM_STEPS_CURRENT_ROUND
     weight_may_count_steps = evaluates_in_training = sites_hold_their_own_files = True
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, scratch: Path, seconds: float, seed: int) -> None:
+        self._folder, self._seconds, self._seed = kept_calls(scratch), seconds, seed
 
-    def place(self, call: Call) -> str:
-        """The training script."""
-        return call.request.script.path if call.request.script else f"{call.client}'s executor"
+    def _recorded(self, call: Call) -> SiteCall:
+        return pickle.loads((self._folder / quote(call.id, safe="")).read_bytes())  # by this cell, in a private folder
 
-    def replay(self, call: Call, model: Weights, settings: Numbers, seed: int) -> Answer:
-        """Make the call again, without the site's filters."""
-        if call.request.script is None:
+    def settings(self, call: Call) -> Numbers:
+        """Return the numbers in the task's meta and in the script's arguments."""
+        recorded = self._recorded(call)
+        dxo = dxo_in(pickle.loads(recorded.task))
+        settings = numbers_in(dxo.meta) if dxo else {}
+        for key, text in _NUMERIC_FLAG.findall(recorded.script.arguments if recorded.script else ""):
+            with suppress(ValueError):
+                settings[FROM_ARGUMENTS + key] = int(text) if text.isdecimal() else float(text)
+        return settings
+
+    def has_state(self, call: Call) -> bool:
+        """The script is started afresh."""
+        return False
+
+    def replay(self, call: Call, model: Weights, settings: Numbers, like: Call) -> Answer:
+        """Make the call again, without the site's filters. All calls get one seed."""
+        if (recorded := self._recorded(call)).script is None:
             raise ReplayError("only a Python script on NVFlare's Client API can be called again")
-        for module in call.request.script.slow_imports:  # once, and not in each fork
+        for module in recorded.script.slow_imports:  # once, and not in each fork
             importlib.import_module(module)
-        return replay_in_fork(lambda: _run_script(call.request, model, settings, seed), patience(self._seconds))
+        model = dict(model)
+        return replay_in_fork(lambda: _run_script(recorded, model, settings, self._seed), patience(self._seconds))
 
 
 def _run_script(recorded: SiteCall, model: Weights, settings: Numbers, seed: int) -> Answer:

@@ -1,14 +1,15 @@
 """From an NVFlare controller and its components to the definition and the weights that they stand for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from fltest.apps.errors import place_of
-from fltest.apps.rounds import Server
+from fltest.checks.formula import described
 from fltest.strategies import STRATEGIES, Strategy
+from fltest.trace.format import Server
 
 _CONTROLLERS = ("FedAvg", "PTFedAvg", "PTFedAvgEarlyStopping", "FedOpt", "ScatterAndGather")
 # A subclass may replace these and still aggregate as its parent does.
@@ -22,6 +23,7 @@ class Workflow(NamedTuple):
     own_aggregator: Any  # the user's, if there is one
     site_weights: Mapping[str, float]
     counts_steps: bool
+    left_out: Callable[[str], object]  # tells the tensors that it is set not to aggregate
 
 
 def _stock_class(component: Any) -> str | None:
@@ -50,16 +52,18 @@ def describe_workflow(controller: Any) -> Workflow:
         getattr(stepper, "torch_model", getattr(stepper, "model", None)),
     )
     definition = _server_optimizer(optimizer) if optimizer else STRATEGIES["fedavg"]()
+    is_built_in = is_stock and not own_aggregator and definition is not None
     server = Server(
         place=place_of(own_aggregator or controller),
-        definition=definition,
-        is_built_in=is_stock and not own_aggregator and definition is not None,
+        definition=described(definition),
+        claims_definition=is_built_in,
+        is_built_in=is_built_in,
         sends_global_model=is_stock,
         trainable=[key for key, _ in model.named_parameters()] if optimizer and model else None,
-        left_out=re.compile(excluded).search if excluded else lambda name: False,
     )
+    left_out = re.compile(excluded).search if excluded else lambda name: None
     site_weights = getattr(weighing, "aggregation_weights", None) or {}
-    return Workflow(server, own_aggregator, site_weights, getattr(helper, "weigh_by_local_iter", True))
+    return Workflow(server, own_aggregator, site_weights, getattr(helper, "weigh_by_local_iter", True), left_out)
 
 
 def _server_optimizer(optimizer: Any) -> Strategy | None:

@@ -1,31 +1,28 @@
 """Running an NVFlare job, and gathering what its sites recorded."""
 
 import multiprocessing
-import pickle
 import time
 import traceback
 from pathlib import Path
 
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_seed
-from fltest.apps.calls import ReplayError
 from fltest.apps.errors import last_logged_error, note_error
 from fltest.apps.forking import in_fork
 from fltest.apps.randomness import seed_globals
-from fltest.apps.run import Recorded
+from fltest.checks._replay import ReplayError
 from fltest.config.apps import App
 from fltest.config.job import Job
 from fltest.config.spec import app_settings
 from fltest.federation.status import CellStatus
-from fltest.frameworks.nvflare.job.clients import Sites, as_call
+from fltest.frameworks.nvflare.job.clients import Sites
 from fltest.frameworks.nvflare.job.configs import JobFolder, as_flags
 from fltest.frameworks.nvflare.job.export import copy_job, export_script, guard_deployments
-from fltest.frameworks.nvflare.job.tasks import SiteCall
 from fltest.frameworks.nvflare.private import simulator_class
 
 
-def run(job: Job, app: App, scratch: Path) -> Recorded:
-    """The app's folder is the working folder."""
+def run(job: Job, app: App, scratch: Path) -> Sites:
+    """Run the job from the working folder, and return its sites."""
     spec, status, folder, asked = job.spec, CellStatus(scratch), scratch / "job", None
     is_script = app.entry.suffix == ".py"
     guard_deployments(scratch)
@@ -58,11 +55,7 @@ def run(job: Job, app: App, scratch: Path) -> Recorded:
     if ending := _simulate(folder, scratch / "workspace", sites):
         logs = sorted(scratch.glob("workspace/**/log.txt"))
         raise last_logged_error(logs) or FLTestError(f"NVFlare's simulator ended with status {ending}")
-    files = sorted(scratch.glob("calls/*.[0-9]"))
-    recorded: list[SiteCall] = [pickle.loads(file.read_bytes()) for file in files]
-    seed = derive_seed(spec.seed, "probe")
-    calls = [as_call(one, int(file.suffix[1:]), seed) for one, file in zip(recorded, files, strict=True)]
-    return Recorded(Sites(time.perf_counter() - start), calls, [], [one for call in recorded for one in call.passages])
+    return Sites(scratch, time.perf_counter() - start, derive_seed(spec.seed, "probe"))
 
 
 def _simulate(job: Path, workspace: Path, sites: list[str]) -> int | None:

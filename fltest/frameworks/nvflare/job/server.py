@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
@@ -17,19 +18,19 @@ from nvflare.app_common.app_event_type import AppEventType
 
 from fltest._base.arrays import Weights, digest
 from fltest._base.errors import FLTestError
+from fltest._base.files import write_atomically
 from fltest._base.rounds import Reply
 from fltest._base.seeds import derive_seed
-from fltest.apps.calls import PROBED_ROUNDS, Answer, numbers_in
 from fltest.apps.errors import note_error
-from fltest.apps.laws import Replayed
 from fltest.apps.randomness import seed_globals
 from fltest.apps.recording import RoundRecorder
+from fltest.checks._replay import PROBED_ROUNDS, Answer, numbers_in
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
 from fltest.frameworks.nvflare.job.aggregator import replay_aggregator
 from fltest.frameworks.nvflare.job.configs import POLL_SECONDS
 from fltest.frameworks.nvflare.job.definitions import describe_workflow
-from fltest.frameworks.nvflare.job.tasks import SiteCall, answer_in, arrays_in, call_file, model_in
+from fltest.frameworks.nvflare.job.tasks import SiteCall, answer_in, arrays_in, call_file, kept_calls, model_in
 from fltest.records.cells import SPEC_FILE
 
 
@@ -98,7 +99,13 @@ class ServerRecorder(FLComponent):
         if self._results and _is_of_next_round(call, [one.call for one in self._results]):
             self._end(fl_ctx, call.received)
         number = self._recorder.number
-        file.rename(file.with_suffix(f".{number}")) if number <= PROBED_ROUNDS and call.task else file.unlink()
+        if number <= PROBED_ROUNDS and call.task:
+            place = call.script.path if call.script else f"{site}'s executor"
+            id = self._recorder.add_own_call(number, site, "own_train", place, call.received, call.answer)
+            write_atomically(kept_calls(self._scratch) / quote(id, safe=""), file.read_bytes())
+            for passage in call.passages:
+                self._recorder.add_passage(number, site, *passage)
+        file.unlink()
         workflow = describe_workflow(_controller(fl_ctx))
         # A difference counts from the server's own model, whatever the site was given.
         base = (self._recorder.model or self._sent) if workflow.server.sends_global_model else None
@@ -121,21 +128,24 @@ class ServerRecorder(FLComponent):
         sent = self._sent or results[0].call.received
         model = self._recorder.model or sent
 
-        def replay(changed: Sequence[Reply]) -> Replayed:
+        def replay(changed: Sequence[Reply], ahead: int) -> tuple[Weights, bool]:
             shareables = {one.call.site: one.shareable for one in results}
             return replay_aggregator(
                 workflow.own_aggregator, hasattr(controller, "shareable_gen"), shareables, changed, model, fl_ctx
             )
 
-        has_replay = can_replay and workflow.own_aggregator is not None
-        self._recorder.begin(controller, workflow.server, sent, replies, received, replay if has_replay else None)
+        again = replay if can_replay and workflow.own_aggregator is not None else None
+        pairs = list(zip(replies, received, strict=True))
+        self._recorder.begin(controller, workflow.server, sent, pairs, again, workflow.left_out)
 
     def _end(self, fl_ctx: Any, result: Weights | None) -> None:
         if self._results:
             self._begin(fl_ctx, can_replay=False)
             self._recorder.end(result or None)
             place = describe_workflow(_controller(fl_ctx)).server.place
-            self._recorder.evaluation([one.answer for one in self._results], self._reported, place)
+            self._recorder.evaluation(
+                [(one.call.site, one.answer) for one in self._results], self._reported, str(place)
+            )
             self._results, self._has_begun, self._reported, self._saved = [], False, {}, None
 
 

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +19,18 @@ from nvflare.app_common.executors.client_api import in_process_backend
 
 from fltest._base.arrays import Weights
 from fltest._base.seeds import derive_seed
-from fltest.apps.calls import PROBED_ROUNDS
+from fltest.apps.claims import claim_of
 from fltest.apps.errors import allow_stack_dumps, note_error, place_of
 from fltest.apps.preloading import preload_torch
-from fltest.apps.privacy import Claim, Passage, claim_from_names
 from fltest.apps.randomness import seed_globals
+from fltest.checks._replay import PROBED_ROUNDS
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
 from fltest.frameworks.nvflare.job.configs import POLL_SECONDS
 from fltest.frameworks.nvflare.job.tasks import NOT_TRAINING, SLOW_IMPORTS, Script, SiteCall, answer_in, model_in
 from fltest.isolation.downloads import note_responses
 from fltest.records.cells import SPEC_FILE
+from fltest.trace.format import Claim
 
 
 class SiteRecorder(FLComponent):
@@ -94,7 +94,9 @@ class SiteRecorder(FLComponent):
                 # The built-in filters work on whatever is sent, and limit each step's share of it.
                 limit = claim.element_limit and claim.element_limit * (call.answer.weight or 1)
                 base = {} if call.answer.was_update or claim.is_exact else call.received
-                call.passages.append(Passage(replace(claim, element_limit=limit), base, before, model_in(filtered)))
+                call.passages.append(
+                    (claim.model_copy(update={"element_limit": limit}), base, before, model_in(filtered))
+                )
             return filtered
 
         privacy_filter.process = recorded
@@ -148,4 +150,4 @@ def _claim(privacy_filter: Any) -> Claim | None:
         return Claim(place=place, clips=True, element_limit=privacy_filter.gamma, is_exact=True)
     if "SVTPrivacy" in names:  # its noise lies only on the elements that it selects
         return Claim(place=place, adds_noise=True, is_exact=True)
-    return claim_from_names(privacy_filter, {})
+    return claim_of(privacy_filter, {})

@@ -10,8 +10,8 @@ from nvflare.apis.fl_constant import FLMetaKey
 
 from fltest._base.arrays import Weights, to_numpy
 from fltest._base.files import write_atomically
-from fltest.apps.calls import Answer, numbers_in
-from fltest.apps.privacy import Passage
+from fltest.checks._replay import Answer, numbers_in
+from fltest.trace.format import Claim
 
 SLOW_IMPORTS = ("torch._dynamo", "torchvision", "transformers", "sklearn", "pandas", "nvflare.client.tracking")
 NOT_TRAINING = ("validate", "submit_model")
@@ -30,7 +30,7 @@ class Script:
 
 @dataclass
 class SiteCall:
-    """`task` is pickled, and `answer` is from before the site's filters."""
+    """`task` is pickled, and `answer` is from before the site's filters. `passages` are its ways through those."""
 
     site: str
     round: int
@@ -40,7 +40,7 @@ class SiteCall:
     task: bytes
     round_header: Any
     script: Script | None
-    passages: list[Passage] = field(default_factory=list)
+    passages: list[tuple[Claim, Weights, Weights, Weights]] = field(default_factory=list)
 
     def save(self, scratch: Path) -> None:
         """For the cell's other processes."""
@@ -50,6 +50,11 @@ class SiteCall:
 def call_file(scratch: Path, site: str) -> Path:
     """Of the site's last call, until the server has read it."""
     return scratch / "calls" / f"{site}.last"
+
+
+def kept_calls(scratch: Path) -> Path:
+    """Return the folder of the calls that can be made again, each under its quoted id in the trace."""
+    return scratch / "calls" / "kept"
 
 
 def arrays_in(params: Any) -> Weights:

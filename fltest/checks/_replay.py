@@ -1,0 +1,141 @@
+"""What a live subject can do again for a check: one call of a client, or one aggregation, with something changed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fltest._base.arrays import Weights, digest
+from fltest._base.rounds import ClientId, Reply
+from fltest.trace.format import CallEntry, CallKind
+from fltest.trace.trace import Call
+
+PROBED_ROUNDS = 2  # the clients' own calls are recorded in these first rounds only
+Numbers = dict[str, float]
+
+
+class Replayed(NamedTuple):
+    """What a strategy made of some rounds: the last model, each round's digest, and whether it changed a reply."""
+
+    model: Weights
+    digests: list[str]
+    modified_inputs: bool = False
+
+
+# Aggregates the open round with the first replies, and then further rounds with the others, from a seed.
+Aggregate = Callable[[Sequence[Sequence[Reply]], int], Replayed]
+
+
+def were_modified(before: Sequence[Weights], after: Sequence[Weights]) -> bool:
+    """Whether a strategy has changed its replies. To empty one, as Flower does to save memory, is no change."""
+    return any(new and digest(new) != digest(old) for old, new in zip(before, after, strict=True))
+
+
+@dataclass
+class Rows:
+    """The input rows that reached a model's forward pass."""
+
+    count: int = 0
+    batches: int = 0
+    rows: set[int] = field(default_factory=set)  # a hash of each
+
+
+@dataclass(frozen=True)
+class ModelTensor:
+    """A tensor of a torch module that ran, after the call."""
+
+    module: int  # its place among those that ran
+    name: str
+    value: np.ndarray
+    is_parameter: bool
+    has_changed: bool
+    began_untrained: bool  # all zeros or all ones, as BatchNorm's statistics do
+
+
+@dataclass
+class Observation:
+    """What could be seen inside a client during one call."""
+
+    trained: Rows = field(default_factory=Rows)  # a gradient came back through them
+    evaluated: Rows = field(default_factory=Rows)
+    training_sets: set[int] = field(default_factory=set)  # the sizes of the DataLoaders' datasets and samplers
+    other_sets: set[int] = field(default_factory=set)
+    loader_batches: set[int] = field(default_factory=set)
+    is_whole_public_dataset: bool = False
+    tensors: list[ModelTensor] = field(default_factory=list)
+    # Where no torch module ran: the lengths of the data arrays in the app's own functions, and the longest one's rows.
+    lengths: set[int] = field(default_factory=set)
+    rows: set[int] = field(default_factory=set)
+    other_library: str | None = None  # one whose models may hold tensors that cannot be seen
+
+    @property
+    def ran_torch(self) -> bool:
+        """Whether a torch module with parameters was called."""
+        return bool(self.trained.batches or self.evaluated.batches)
+
+
+@dataclass(kw_only=True)
+class Answer:
+    """What the client's own function returned, before any mod or filter."""
+
+    arrays: Weights
+    weight: float | None
+    metrics: Numbers
+    was_update: bool = False  # it sent a difference, to which the model received has been added
+    kept: list[np.ndarray] = field(default_factory=list)  # in the state that its framework keeps for it
+    observation: Observation = field(default_factory=Observation)
+
+    def entry(self, client: ClientId, kind: CallKind, **fields: Any) -> CallEntry:
+        """Return its account for the trace."""
+        return CallEntry(
+            client=client, kind=kind, weight=self.weight, metrics=self.metrics, was_update=self.was_update, **fields
+        )
+
+    @property
+    def has_no_data(self) -> bool:
+        """As in a template, which only adds a number to the model."""
+        return (self.weight or 0) <= 1 and not (self.observation.ran_torch or self.observation.lengths)
+
+
+class ReplayError(Exception):
+    """A call that was made again crashed, hung, or cannot be made at all."""
+
+
+class NoReplayError(ReplayError):
+    """The subject offers no replay, as a stored trace does not."""
+
+
+class Clients(Protocol):
+    """A live subject's clients, as the probes use them."""
+
+    weight_name: str
+    evaluates_in_training: bool  # the metrics of a training reply are the evaluation of the model received
+    sites_hold_their_own_files: bool  # so one path may be other data at each site, outside a simulation
+
+    @property
+    def weight_may_count_steps(self) -> bool:
+        """Whether the number of batches is a right weight too."""
+
+    def settings(self, call: Call) -> Numbers:
+        """Return the numbers that reached the client, each under a name that tells the user where it came from."""
+
+    def has_state(self, call: Call) -> bool:
+        """Whether the client had kept something from an earlier round."""
+
+    def replay(self, call: Call, model: Weights, settings: Numbers, like: Call) -> Answer:
+        """Make the call again, from the client's state then, with this model, these settings and the seed of `like`."""
+
+
+def numbers_in(values: Mapping[str, Any]) -> Numbers:
+    """The numbers of a mapping; those of a list are named by their places."""
+    found = {}
+    for name, value in values.items():
+        items = (
+            {f"{name}[{place}]": one for place, one in enumerate(value)} if isinstance(value, list) else {name: value}
+        )
+        for key, one in items.items():
+            number = one.item() if getattr(one, "ndim", None) == 0 else one
+            if isinstance(number, int | float) and not isinstance(number, bool):
+                found[str(key)] = number
+    return found

@@ -1,0 +1,76 @@
+"""Is the weight that a client sends the number of examples that it trains on?"""
+
+from collections.abc import Iterator, Sequence
+
+from fltest._base.causes import Cause
+from fltest.checks._check import ClientCheck
+from fltest.checks._prober import Prober, Probes, failure
+from fltest.checks.update_sent import UPDATE_NOT_SENT
+from fltest.records.findings import Verdict
+from fltest.trace.trace import Call
+
+WRONG_EXAMPLE_COUNT = Cause(
+    "wrong_example_count",
+    "A client's weight is its number of batches or the size of its test set.",
+    "The server weighs the clients wrongly.",
+    "Send the number of training examples, as `len(loader.dataset)`.",
+)
+
+
+class ExampleCount(ClientCheck):
+    """The weight is compared with what went through the model."""
+
+    order, question = 30, "the weight counts the examples"
+    hidden_by = (UPDATE_NOT_SENT,)
+
+    def verdicts(self, calls: Sequence[Call], probes: Probes) -> Iterator[Verdict]:
+        prober = probes.on("own_train")
+        evaluations = (one for one in calls if one.entry.kind == "own_evaluate" and one.client == prober.call.client)
+        yield _check_count(prober, next(evaluations, None))
+
+
+def _check_count(prober: Prober, evaluation: Call | None) -> Verdict:
+    answer, clients = prober.baseline, prober.clients
+    weight, seen, name = answer.weight, answer.observation, clients.weight_name
+    if answer.has_no_data:
+        return Verdict.not_made("the clients hold no data that FLTest can see")
+    if weight is None:
+        return Verdict.not_made("no weight is sent", warning=f"the clients send no {name}, so all count the same")
+    if not seen.trained.batches:
+        return _check_against_arrays(prober, weight, evaluation)
+    trained = seen.trained
+    examples = next(iter(sorted(seen.training_sets)), len(trained.rows))
+    if weight in {*seen.training_sets, trained.count, len(trained.rows)}:
+        return Verdict.holds(f"{name} is {weight:g}, the examples that client {prober.call.client} trains on")
+    said = f"{name} is {weight:g}"
+    fix = f"the client trains on {examples} examples, so send that number"
+    epochs = max(1, round(trained.count / max(1, len(trained.rows))))
+    if weight in {*seen.loader_batches, trained.batches, trained.batches / epochs}:
+        if clients.weight_may_count_steps:
+            return Verdict.holds(f"{name} is {weight:g}, the steps that client {prober.call.client} takes")
+        return failure(prober.call, WRONG_EXAMPLE_COUNT, f"{said}, the number of batches; {fix}")
+    if any(weight == epochs * size for size in seen.training_sets):  # a last small batch may be dropped
+        return Verdict.holds(f"{name} is {weight:g}, the examples times the epochs")
+    if weight in seen.other_sets or _is_size_of_test_set(prober, weight, evaluation):
+        return failure(prober.call, WRONG_EXAMPLE_COUNT, f"{said}, the size of the test set; {fix}")
+    return Verdict.cannot_tell(f"{name} is {weight:g}, and the client trained on {examples} examples")
+
+
+def _is_size_of_test_set(prober: Prober, weight: float, evaluation: Call | None) -> bool:
+    seen = prober.baseline.observation
+    tested = [seen.evaluated]
+    if evaluation and evaluation.entry.weight == weight:
+        tested.append(Prober(prober.clients, evaluation).baseline.observation.evaluated)
+    return any(weight in (one.count, len(one.rows)) and one.rows.isdisjoint(seen.trained.rows) for one in tested)
+
+
+def _check_against_arrays(prober: Prober, weight: float, evaluation: Call | None) -> Verdict:
+    """Without torch, nothing shows which array is trained on. So this can confirm a count, and never refute one."""
+    lengths, name = prober.baseline.observation.lengths, prober.clients.weight_name
+    may_be_test_set = len(lengths) > 1 and evaluation is not None and evaluation.entry.weight == weight
+    if weight == max(lengths, default=0) and not may_be_test_set:
+        return Verdict.holds(f"{name} is {weight:g}, the length of client {prober.call.client}'s data")
+    held = (
+        f"arrays of length {', '.join(map(str, sorted(lengths)[-4:]))}" if lengths else "no array that FLTest can see"
+    )
+    return Verdict.cannot_tell(f"{name} is {weight:g}; the client holds {held}, and no torch module shows their use")

@@ -1,0 +1,119 @@
+"""Is each new global model what the algorithm's formula makes of the replies?
+
+A server that claims a definition is held to it. Any other is compared with its parent's definition and the usual rules.
+If it equals none, it has an algorithm of its own, and fails only for a result that no algorithm would want.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from fltest._base.causes import CATALOGUE
+from fltest._base.rounds import Round
+from fltest.checks._check import RoundCheck, Rounds
+from fltest.diagnosis.aggregates import Aggregates
+from fltest.diagnosis.warnings import Warnings
+from fltest.records.findings import Audit, Finding, Unchecked
+from fltest.strategies import STRATEGIES, Strategy
+from fltest.strategies._causes import NON_FINITE
+from fltest.trace.format import Definition
+
+_NAMES = {definition: name for name, definition in STRATEGIES.items()}
+_USUAL = ("fedavg", "median", "trimmed_mean", "krum", "multi_krum")
+_HOW = "give its formula with --strategy (`strategy:` in a config)"
+FEWEST_COUNTS = 3  # different ones; with two, swapped counts are also the weights 1/n, which may be meant
+
+
+def described(definition: Strategy | None) -> Definition | None:
+    """Return a built-in definition as a trace names it."""
+    if definition is None:
+        return None
+    return Definition(name=_NAMES[type(definition)], params=definition.model_dump(exclude_defaults=True))
+
+
+def name_of(definition: Strategy) -> str:
+    """Return a definition's name and parameters, as a config would say them."""
+    given = definition.model_dump(exclude_defaults=True)
+    params = ", ".join(f"{key}={'true' if value is True else format(value, 'g')}" for key, value in given.items())
+    return _NAMES[type(definition)] + (f"({params})" if params else "")
+
+
+class Formula(RoundCheck):
+    """`own` follows the server's definition, or FedAvg if it has none."""
+
+    order, stage = 70, "aggregation"
+
+    def __init__(self, rounds: Rounds) -> None:
+        super().__init__(rounds)
+        definitions = [rounds.definition] if rounds.definition else []
+        definitions += (
+            [] if rounds.has_claim else [one for name in _USUAL if (one := STRATEGIES[name]()) not in definitions]
+        )
+        self._fitting = [
+            Aggregates(
+                one,
+                rounds.initial,
+                rounds.lineage,
+                Warnings(one, rounds.initial, clients_clip=rounds.server.clients_clip),
+                may_refuse_failures=rounds.header.settings_may_change,
+            )
+            for one in definitions
+        ]
+        self.own = self._fitting[0]
+        self._telling: list[int] = []  # the rounds whose replies can tell a mistake from an algorithm
+
+    def look_at(self, round: Round) -> Iterator[Finding]:
+        if type(definition := self.rounds.definition) is type(self.own.strategy) and definition:
+            self.own.strategy = definition  # a scheduler may have changed its parameters
+        for aggregates in dict.fromkeys([self.own, *self._fitting]):
+            aggregates.look_at(round)
+        if not self.rounds.has_claim:
+            self._fitting = list(filter(_fits, self._fitting))
+            self._telling += [round.number] * (len(set(round.weights) - {0}) >= FEWEST_COUNTS)
+        yield from ()
+
+    def skip(self, round: Round, reason: str) -> None:
+        for aggregates in dict.fromkeys([self.own, *self._fitting]):
+            aggregates.skip(round, reason)
+
+    def report(self, audit: Audit) -> Sequence[Finding]:
+        place, has_claim = self.rounds.server.place or "the server", self.rounds.has_claim
+        if not has_claim and not (self._fitting and self._fitting[0].error_over_bound):
+            return self._report_own_algorithm(audit)
+        equal = self._fitting[0]
+        audit.error_over_bound |= equal.error_over_bound
+        audit.inconclusive |= equal.unjudged
+        audit.warnings += equal.warnings.all()
+        if not has_claim:
+            audit.notes.append(f"{place} is no strategy that FLTest knows; it equals {name_of(equal.strategy)}")
+        elif self.rounds.server.is_built_in and type(equal.strategy) in _NAMES:
+            audit.notes.append(f"{place} is judged as {name_of(equal.strategy)}")
+        return equal.findings
+
+    def _report_own_algorithm(self, audit: Audit) -> Sequence[Finding]:
+        place, held = self.rounds.server.place or "the server", self.rounds.held_to_laws
+        departures = [one for one in self.own.findings if one.stage == "aggregation"]
+        mistakes = [one for one in departures if CATALOGUE[one.cause].is_never_meant and one.round in self._telling]
+        # A mistake explains every round that departs. An algorithm of its own may resemble one in some.
+        mistakes = (
+            mistakes
+            if {one.round for one in departures if one.round in self._telling} <= {one.round for one in mistakes}
+            else []
+        )
+        if departures or self.own.error_over_bound:
+            laws = (
+                f"was held to the laws of a strategy in {len(held)} replayed round(s)"
+                if held
+                else "could not be replayed"
+            )
+            audit.laws = f"{place} has an algorithm of its own, and {laws}; no formula was checked"
+        if audit.laws and not mistakes:
+            beside = f" (beside {name_of(self.own.strategy)}: {departures[0].message})" if departures else ""
+            why = f"it equals no definition that FLTest knows{beside}"
+            audit.unchecked.append(Unchecked(what=f"the formula of {place}", why=why, how=_HOW))
+        elif not audit.laws:
+            audit.inconclusive |= self.own.unjudged
+        return [*mistakes, *(one for one in self.own.findings if one.cause == NON_FINITE)]
+
+
+def _fits(aggregates: Aggregates) -> bool:
+    is_judged = any(round not in aggregates.unjudged for round in aggregates.error_over_bound)
+    return is_judged and all(finding.stage != "aggregation" for finding in aggregates.findings)

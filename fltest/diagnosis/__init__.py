@@ -1,0 +1,1 @@
+"""Whether an aggregate is what its definition gives, and if not, which mistake gives it."""

@@ -1,0 +1,160 @@
+"""The one judge. A cell, an app, a hunt's scenario and a stored trace all get their checks from here.
+
+It is shown each round as it ends, so that the round can then be deleted. It reads and writes no file.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import ValidationError
+
+from fltest._base.arrays import Weights, layout_problem
+from fltest._base.errors import FLTestError
+from fltest._base.rounds import ClientId, Round
+from fltest.checks import CLIENT_CHECKS, ROUND_CHECKS
+from fltest.checks._check import RoundCheck, Rounds
+from fltest.checks._prober import Probes
+from fltest.checks._replay import PROBED_ROUNDS, Aggregate, Clients, NoReplayError, ReplayError
+from fltest.checks.formula import Formula
+from fltest.diagnosis.aggregates import Aggregates
+from fltest.diagnosis.lineage import Lineage
+from fltest.records.findings import Audit, Finding, Verdict
+from fltest.strategies import STRATEGIES, Strategy
+from fltest.strategies._bounds import UndefinedError
+from fltest.trace.format import Header, Server
+from fltest.trace.trace import Trace
+
+
+def definition_of(server: Server) -> Strategy | None:
+    """Return the definition that a trace names, unless it is a user's formula, which a trace must not make us run."""
+    if server.definition is None or server.definition.name not in STRATEGIES:
+        return None
+    try:
+        return STRATEGIES[server.definition.name].model_validate(server.definition.params)
+    except ValidationError as error:
+        raise FLTestError(f"the trace's definition is malformed: {error.errors()[0]['msg']}") from None
+
+
+class Judge:
+    """`claim` is the definition that the server is held to, in place of the one that the trace names."""
+
+    def __init__(self, header: Header, claim: Strategy | None = None) -> None:
+        self._header, self._claim = header, claim
+        self._runs: list[list[RoundCheck]] = []  # the checks of each strategy that has aggregated
+        self._unjudged: dict[int, str] = {}
+        self._clients: set[ClientId] = set()
+        self.seconds = 0.0  # the subject adds what judging and recording have cost it
+
+    def _checks_for(self, round: Round, server: Server | None) -> list[RoundCheck]:
+        server = server or self._header.server
+        server = server.model_copy(update={"claims_definition": True}) if self._claim else server
+        definition = self._claim or definition_of(server)
+        if not self._runs or self._runs[-1][0].rounds.server.run != server.run:
+            rounds = Rounds(self._header, server, definition, round.model, Lineage(round.model))
+            self._runs.append([check(rounds) for check in ROUND_CHECKS])
+        self._runs[-1][0].rounds.definition = definition or self._runs[-1][0].rounds.definition
+        return self._runs[-1]
+
+    @property
+    def aggregates(self) -> Aggregates:
+        """The last strategy's aggregates against its own definition. Some round must have been looked at."""
+        return next(check for check in self._runs[-1] if isinstance(check, Formula)).own
+
+    @property
+    def expected(self) -> Weights | None:
+        """What the definition gives for the last round, if the server claims one and its aggregate was wrong."""
+        return self.aggregates.expected if self._runs and self._runs[-1][0].rounds.has_claim else None
+
+    def start(self, round: Round) -> None:
+        """Get ready for a first round, without judging it."""
+        self._checks_for(round, None)
+
+    def replay(self, round: Round, aggregate: Aggregate, server: Server | None = None) -> None:
+        """Let the checks aggregate a round again, which need not have its result yet."""
+        with np.errstate(all="ignore"):
+            for check in self._checks_for(round, server):
+                check.findings += check.replay(round, aggregate)
+
+    def look_at(self, round: Round, server: Server | None = None) -> None:
+        """Judge the next round, and its evaluation if that has come."""
+        self._clients |= {reply.client for reply in round.replies}
+        if round.unseen and not round.replies:
+            self._unjudged[round.number] = round.unseen
+            return
+        checks = self._checks_for(round, server)
+        rounds = checks[0].rounds
+        is_changed = layout_problem(round.model, rounds.initial)
+        with np.errstate(all="ignore"):
+            try:
+                if round.unseen or is_changed:
+                    raise UndefinedError(
+                        round.unseen or "the previous global model has other tensors than the initial one"
+                    )
+                for check in checks:
+                    for finding in check.look_at(round):
+                        check.findings.append(finding)
+                if self._header.evaluates:
+                    self.look_at_evaluation(round)
+            except UndefinedError as error:
+                self._unjudged[round.number] = str(error)
+                for check in checks:
+                    check.skip(round, str(error))
+        if not is_changed:
+            rounds.lineage.add(round)
+
+    def look_at_evaluation(self, round: Round, server: Server | None = None) -> None:
+        """Judge the evaluation of a round that was looked at."""
+        for check in self._runs[-1] if self._runs else self._checks_for(round, server):
+            check.findings += check.look_at_evaluation(round)
+
+    def audit(self) -> Audit:
+        """Return the verdict on the rounds so far."""
+        audit = Audit(seconds=self.seconds, clients=len(self._clients))
+        audit.is_built_in = all(checks[0].rounds.server.is_built_in for checks in self._runs)
+        findings: list[Finding] = []
+        for check in (check for checks in self._runs for check in checks):
+            # A replay and the real aggregation may show one fault.
+            seen = {(one.round, one.cause) for one in findings if one.stage == "aggregation"}
+            own = (one for one in check.report(audit) if (one.round, one.cause) not in seen)
+            findings += (_with_place(one, check.rounds.server.place) for one in own)
+        for finding in sorted(findings, key=lambda finding: finding.round):
+            audit.add(finding)
+        audit.inconclusive = dict(sorted((audit.inconclusive | self._unjudged).items()))
+        audit.warnings, audit.notes = (list(dict.fromkeys(texts)) for texts in (audit.warnings, audit.notes))
+        return audit
+
+
+def _with_place(finding: Finding, place: str | None) -> Finding:
+    if place is None or finding.stage != "aggregation":
+        return finding
+    return finding.model_copy(update={"place": place, "message": f"{place}: {finding.message}"})
+
+
+def judge_clients(trace: Trace, clients: Clients | ReplayError) -> Iterator[Verdict]:
+    """Yield the verdicts on the users' clients, from the first rounds. `clients` may be why there is no probe."""
+    if trace.header.has_own_clients:
+        return
+    calls = [call for number in trace.numbers()[:PROBED_ROUNDS] for call in trace.calls(number)]
+    probes, everyone = Probes(calls, clients), {call.client for call in calls}
+    for check in CLIENT_CHECKS:
+        probes.used = []
+        try:
+            verdicts = (
+                list(check().verdicts(calls, probes))
+                if probes.failed.isdisjoint(check.hidden_by)
+                else [
+                    Verdict.not_made(
+                        f"{min(probes.failed.intersection(check.hidden_by))} would hide it", "fix that first"
+                    )
+                ]
+            )
+        except NoReplayError as error:
+            verdicts = [Verdict.not_made(str(error), "audit the app itself")]
+        except ReplayError as error:
+            verdicts = [Verdict.cannot_tell(f"it could not be probed: {error}")]
+        asked = [call.client for call in calls if call in probes.used]
+        for verdict in verdicts:
+            verdict.name = verdict.name or check.question
+            verdict.clients = list(dict.fromkeys(asked)) if asked and set(asked) != everyone else None
+            probes.failed.update(filter(None, [verdict.cause]))
+            yield verdict

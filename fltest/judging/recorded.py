@@ -1,0 +1,47 @@
+"""The audit of a stored trace, as the record of a run."""
+
+import time
+from typing import Any
+
+from fltest._base.arrays import digest
+from fltest._base.seeds import stable_hash
+from fltest.checks._replay import NoReplayError
+from fltest.checks.participation import missing_round
+from fltest.judging.judge import Judge, judge_clients
+from fltest.records.cells import Metrics
+from fltest.records.reports import TRACE_ENGINE, RunResult
+from fltest.strategies import Strategy
+from fltest.trace.folder import FolderTrace
+
+
+def audit_trace(trace: FolderTrace, claim: Strategy | None, name: str, params: dict[str, Any]) -> RunResult:
+    """Run every check that needs no replay. `name` and `params` label the run, and the trace adds its size to them."""
+    start, judge, end = time.perf_counter(), Judge(trace.header, claim), trace.end()
+    history: dict[int, Metrics] = {}
+    for round in trace.rounds():
+        judge.look_at(round, trace.server(round.number))
+        if round.reported and not trace.header.evaluates:
+            judge.look_at_evaluation(round, trace.server(round.number))
+        history[round.number] = {"weights_digest": digest(round.result)}
+    audit, error = judge.audit(), end and end.error
+    if end and end.is_final and not error and len(history) < (trace.header.rounds or 0):
+        audit.add(missing_round(len(history) + 1, trace.header.rounds or 0))
+    audit.checks[:0] = judge_clients(trace, NoReplayError("a stored trace cannot call a client again"))
+    audit.seconds, run_id = time.perf_counter() - start, stable_hash([params, history])
+    return RunResult(
+        run_id=run_id,
+        run_name=name,
+        logical_key=run_id,
+        framework="recorded",
+        engine=TRACE_ENGINE,
+        aggregation="user",
+        status="failed" if error or not history else "success",
+        error=error or (None if history else "it holds no finished round"),
+        duration_seconds=audit.seconds,
+        params={"num_clients": audit.clients, "num_rounds": len(history), **params},
+        final=history[max(history)] if history else {},
+        history=history,
+        audit=audit,
+        num_classes=0,
+        folder=str(trace.folder),
+    )

@@ -1,0 +1,146 @@
+"""Auditing one app or one stored trace. It needs no Snakemake, since it is one cell and is never cached."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fltest._base.errors import CannotRunError, ConfigError, FLTestError
+from fltest._base.files import check_writable
+from fltest.config.apps import app_name, describe_app
+from fltest.config.flags import Written, strategy_flag
+from fltest.config.labels import Labeller, show
+from fltest.config.loading import config_from_data
+from fltest.judging.outcomes import audit_outcomes, check_outcomes
+from fltest.judging.recorded import audit_trace
+from fltest.pipeline.assessor import Assessor
+from fltest.pipeline.launcher import Launcher, describe_status
+from fltest.pipeline.plan import Plan
+from fltest.records.cells import LOG_FILE, move_results
+from fltest.records.reports import Outcome, Report, RunResult, now, summarise
+from fltest.records.stored import with_checksum
+from fltest.reporting.folder import PAGES_GROUP, ReportFolder, subject_of
+from fltest.reporting.overview import Overview
+from fltest.testing.causes import group_causes
+from fltest.testing.coverage import coverage_of
+from fltest.testing.known import label_known
+from fltest.trace.stored import is_trace, open_trace
+
+ATTEMPT_FOLDER = "attempt"  # holds the cell while it runs, or if it could not
+# The flags that only an app takes, and their keys in a config.
+_APP_FLAGS = {"nodes": "num_clients", "rounds": "num_rounds", "python": "python", "timeout": "timeout", "seed": "seed"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditRequest:
+    """The arguments of `fltest audit` and of `fltest.audit`. `words` is the command, if there was one."""
+
+    folder: str
+    output: str = "reports"
+    strategy: Written | None = None
+    nodes: int | None = None
+    rounds: int | None = None
+    run_config: Mapping[str, Any] | None = None
+    python: str | None = None
+    seed: int | str | None = None
+    timeout: float | str | None = None
+    keep_trace: bool = False
+    words: str | None = None
+
+
+def run_audit(arguments: AuditRequest, tell: Callable[[str], None]) -> tuple[Overview, Path]:
+    """Write the report and the pages, and return them with the HTML page's path. `tell` is given the notices."""
+    folder, name, output = Path(arguments.folder), app_name(arguments.folder, ""), Path(arguments.output)
+    if is_trace(folder):
+        run, outcomes = _audit_trace(arguments, name)
+        reports = _reports_of(output, name, subject_of("trace", folder, output), tell)
+    else:
+        plan = _plan_app(arguments)
+        reports = _reports_of(output, name, subject_of("app", describe_app(arguments.folder, "").entry, output), tell)
+        run, outcomes = _audit_app(plan, reports.audit_folder(), tell)
+    report = Report(
+        title=f"{name}: audit",
+        timestamp=now(),
+        kind="audit",
+        experiment=run.run_id,
+        command=arguments.words,
+        summary=summarise(outcomes),
+        outcomes=outcomes,
+        causes=group_causes(outcomes, [run]),
+        runs=[run],
+        coverage=coverage_of(outcomes, [run]),
+    )
+    reports.withdraw(PAGES_GROUP)
+    reports.write(Path(f"{reports.stem}_audit.json"), with_checksum(report), "audit")
+    overview = Overview([report])
+    from fltest.reporting.files import write_pages  # here, so that a refusal does not pay for it
+
+    write_pages(name, overview, reports)
+    return overview, reports.page(".html")
+
+
+def _reports_of(output: Path, name: str, subject: str, tell: Callable[[str], None]) -> ReportFolder:
+    reports = ReportFolder(output, name, subject)
+    for notice in reports.notices():
+        tell(notice)
+    return reports
+
+
+def _audit_trace(arguments: AuditRequest, name: str) -> tuple[RunResult, list[Outcome]]:
+    if given := [flag for flag in (*_APP_FLAGS, "run_config", "keep_trace") if getattr(arguments, flag)]:
+        raise FLTestError(f"--{given[0].replace('_', '-')} is for an app, and {arguments.folder} is a recorded trace")
+    trace, claim = (
+        open_trace(Path(arguments.folder)),
+        None if arguments.strategy is None else strategy_flag(arguments.strategy),
+    )
+    check_writable(Path(arguments.output))
+    written = claim.written() if claim else trace.header.server.written()
+    run = audit_trace(trace, claim.definition(str(Path.cwd())) if claim else None, name, {"strategy": written})
+    label = f"against {show(written)}"
+    return run, [*audit_outcomes([run], lambda params: label), *check_outcomes([run], lambda params: label)]
+
+
+def _plan_app(arguments: AuditRequest) -> Plan:
+    entry: dict[str, Any] = {key: getattr(arguments, flag) for flag, key in _APP_FLAGS.items()}
+    entry |= {"app": arguments.folder, "run_config": dict(arguments.run_config or {})}
+    entry["strategy"] = None if arguments.strategy is None else strategy_flag(arguments.strategy).written()
+    if arguments.python and "/" not in arguments.python:  # a release stays as it is
+        entry["python"] = shutil.which(arguments.python) or arguments.python
+    try:
+        config = config_from_data(
+            {"runs": [{key: one for key, one in entry.items() if one is not None}]}, Path("audit")
+        )
+        plan = Plan(config, "run", arguments.output, keep_trace=arguments.keep_trace)
+        plan.check_runnable()
+    except ConfigError as error:
+        lines = (line.removeprefix("runs: ").removeprefix("runs[0].").removeprefix("app: ") for line in error.problems)
+        raise FLTestError("\n".join(lines).replace(", and its path is relative to the config", "")) from None
+    return plan
+
+
+def _audit_app(plan: Plan, folder: Path, tell: Callable[[str], None]) -> tuple[RunResult, list[Outcome]]:
+    """One cell, which is never cached. The last audit's files stay until this one has a verdict."""
+    attempt = folder / ATTEMPT_FOLDER
+    shutil.rmtree(attempt, ignore_errors=True)
+    cell, launcher = replace(plan.grid[0], place=str(attempt)), Launcher()
+    tell(f"running {cell.spec.app}; meanwhile, its own output is in {attempt / LOG_FILE}")
+    # In a thread, so that Ctrl-C lets the cell end its processes, and does not kill it.
+    with tempfile.TemporaryDirectory() as private, ThreadPoolExecutor(1) as pool:
+        cell.lay_out(secrets_folder=private)
+        try:
+            status = pool.submit(launcher.run, attempt).result()
+        finally:
+            launcher.stop_all()
+    run = Assessor(plan, {cell.folder: describe_status(status, attempt)}).result(cell)
+    if run.cannot_run:
+        raise CannotRunError(f"{cell.spec.app} could not run: {run.error}\nits own output is in {attempt / LOG_FILE}")
+    move_results(attempt, folder)
+    attempt.rmdir()
+    run.folder = str(folder)
+    label = Labeller([run.params])
+    (outcome,) = audit_outcomes([run], label)
+    label_known(outcome, run)
+    return run, [outcome, *check_outcomes([run], label)]

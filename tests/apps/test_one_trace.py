@@ -1,0 +1,59 @@
+"""Every kind of subject writes one kind of trace, which gives the same findings when it is audited from disk."""
+
+import pytest
+from helpers import NUMPY_APP, NVFLARE_JOB, TINY, edited_copy
+
+import fltest
+
+NEEDS_A_REPLAY = {"global_model_ignored", "wrong_example_count", "order_dependent"}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def findings(run):
+    found = [*run.audit.findings, *(check.finding for check in run.audit.checks if check.finding)]
+    return [one for one in found if one.cause not in NEEDS_A_REPLAY]
+
+
+def from_disk(trace):
+    (run,) = fltest.audit(trace, output="again").runs
+    return run
+
+
+def test_a_cell(cell):
+    backend = "fltest.frameworks.planted.flower:second_fault_later"
+    record = cell(backend, keep_trace=True, **TINY | {"strategy": "fedprox", "metrics": ["federated"]})
+    stored = from_disk(cell.folder / "trace")
+    assert findings(stored) == findings(record) != []
+    assert stored.audit.error_over_bound == record.audit.error_over_bound
+
+
+def test_a_flower_app(tmp_path):
+    edits = {
+        "ClientApp(mods=[])": "ClientApp(mods=[mods.Clipper(0.01, slack=3)])",
+        "import numpy": "import mods, numpy",
+    }
+    edited_copy(NUMPY_APP, tmp_path / "app", {"client.py": edits})
+    rule = "Rule(lambda tensors, counts, previous: mean(tensors, np.sort(counts)))"
+    live = fltest.audit("app", nodes=4, run_config={"strategy": rule}, keep_trace=True)
+    assert {one.evidence["cause"] for one in live.failures} >= {"not_clipped"}
+    assert not live.passed
+    stored = from_disk("reports/app_audit/trace")
+    assert findings(stored) == findings(live.runs[0])
+    assert "counts_mispaired" in {one.cause for one in findings(stored)}
+
+
+def test_an_nvflare_job():
+    live = fltest.audit(NVFLARE_JOB, rounds=2, strategy={"name": "fedavgm", "params": {"eta": 0.5}}, keep_trace=True)
+    assert findings(from_disk("reports/nvflare_job_audit/trace")) == findings(live.runs[0]) != []
+    assert (live.coverage.rounds, live.coverage.clients) == (2, 2)
+
+
+def test_a_hunts_failure():
+    result = fltest.hunt(framework="fltest.frameworks.planted.flower:unweighted_mean", strategy="fedavg", rounds=6)
+    failure = result.failures[0]
+    assert findings(from_disk(failure.evidence["trace"]))[0] == result.runs[0].audit.hunt.failures[0].finding
+    assert (failure.evidence["cause"], result.passed) == ("unweighted", False)

@@ -1,0 +1,152 @@
+"""The checks of clients, on a small trace in memory and clients that are one function."""
+
+import numpy as np
+import pytest
+
+from fltest.apps.claims import claim_of
+from fltest.checks._replay import Answer, NoReplayError, Observation, Rows
+from fltest.judging.judge import judge_clients
+from fltest.trace.format import MODEL, UNFILTERED, CallEntry, Claim, Header
+from fltest.trace.memory import MemoryTrace
+
+START = {"w": np.ones(400)}
+OWN_DATA = "each client has its own data"
+STD, NOISE_STD = 0.25, 0.1
+
+
+class Sites:
+    """Each client pulls the model towards the mean of its rows. A keyword replaces one part of that."""
+
+    weight_name, weight_may_count_steps = "num-examples", False
+    evaluates_in_training = sites_hold_their_own_files = False
+
+    def __init__(self, shard=int, start=lambda w: w, rate=float, count=int, evaluated=lambda w: w, clients=5):
+        self.shard, self.start, self.rate, self.count, self.evaluated = shard, start, rate, count, evaluated
+        self.trace = MemoryTrace()
+        self.trace.start(Header(dtypes={"w": "float64"}), START)
+        for client in range(clients):
+            for kind in ("own_train", "own_evaluate"):
+                answer = self.answer(client, kind, START, {})
+                entry = answer.entry(client, kind, place="client.py, train")
+                self.trace.add_call(1, entry, {MODEL: START}, {MODEL: answer.arrays})
+
+    def answer(self, client, kind, model, settings):
+        rows = np.random.default_rng(self.shard(client)).normal(size=(40 + 8 * self.shard(client), 400))
+        if kind == "own_evaluate":
+            loss = np.mean((self.evaluated(model["w"]) - rows[:7]) ** 2)
+            return Answer(arrays={}, weight=7, metrics={"loss": float(loss)}, observation=Observation(lengths={7}))
+        start, seen = self.start(model["w"]), Rows(len(rows), len(rows) // 8, {hash(row.tobytes()) for row in rows})
+        trained = start + self.rate(settings.get("lr", 0.1)) * (rows.mean(axis=0) - start)
+        observation = Observation(trained=seen, training_sets={len(rows)})
+        return Answer(arrays={"w": trained}, weight=self.count(len(rows)), metrics={}, observation=observation)
+
+    def settings(self, call):
+        return {"lr": 0.1}
+
+    def has_state(self, call):
+        return False
+
+    def replay(self, call, model, settings, like):
+        return self.answer(call.client, call.entry.kind, model, settings)
+
+
+def verdicts(sites):
+    return {one.name: one for one in judge_clients(sites.trace, sites)}
+
+
+def causes(found):
+    return [one.cause for one in found.values() if one.status == "FAIL"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"rate": lambda lr: 0}, "update_not_sent"),
+        ({"shard": lambda client: min(client, 3)}, "same_data"),
+        ({"count": lambda rows: rows // 8}, "wrong_example_count"),
+        ({"start": np.zeros_like}, "global_model_ignored"),
+        ({"evaluated": np.zeros_like}, "evaluation_ignores_model"),
+        ({"rate": lambda lr: 0.1}, "setting_ignored"),
+    ],
+)
+def test_a_fault_is_named_alone_with_its_place(fault, cause):
+    found = verdicts(Sites(**fault))
+    assert causes(found) == [cause]
+    assert [one.finding.place for one in found.values() if one.finding] == ["client.py, train"]
+
+
+def test_right_clients_pass_and_each_verdict_says_of_whom_it_speaks():
+    found = verdicts(Sites())
+    assert causes(found) == []
+    assert (found[OWN_DATA].status, found[OWN_DATA].clients) == (
+        "PASS",
+        None,
+    )
+    assert (found["the global model is used"].status, found["the global model is used"].clients) == ("PASS", [2])
+
+
+def test_twins_are_found_wherever_they_are():
+    assert "clients 3 and 4" in verdicts(Sites(shard=lambda client: min(client, 3)))[OWN_DATA].message
+    many = verdicts(Sites(shard=lambda client: 17 if client == 29 else client, clients=30))
+    assert "clients 17 and 29" in many[OWN_DATA].message
+    assert len(verdicts(Sites(clients=30))[OWN_DATA].clients) == 16
+
+
+def test_without_a_replay_only_what_the_trace_shows_is_judged():
+    found = {one.name: one for one in judge_clients(Sites(rate=lambda lr: 0).trace, NoReplayError("it is stored"))}
+    assert causes(found) == ["update_not_sent"]
+    assert {one.status for one in found.values() if not one.cause} == {"SKIP"}
+    assert all(one.how for one in found.values() if not one.cause)
+
+
+@pytest.mark.parametrize(
+    ("claim", "change", "result"),
+    [
+        ({"clips": True, "clip_norm": 1.0}, lambda step: step / np.linalg.norm(step), ("PASS", None)),
+        ({"clips": True, "clip_norm": 1.0}, lambda step: step / 2, ("FAIL", "not_clipped")),
+        ({"clips": True}, lambda step: step, ("INCONCLUSIVE", None)),
+        ({"adds_noise": True, "deviation": 0.1}, lambda step: step + 0.1 * step[::-1], ("PASS", None)),
+        ({"adds_noise": True, "deviation": 0.2}, lambda step: step + 0.1 * step[::-1], ("FAIL", "wrong_noise")),
+        ({"adds_noise": True, "deviation": 0.1}, lambda step: step, ("FAIL", "noise_missing")),
+    ],
+)
+def test_a_privacy_mod_is_held_to_its_claim(claim, change, result):
+    trace, step = MemoryTrace(), np.random.default_rng(0).normal(size=400)
+    trace.start(Header(dtypes={"w": "float64"}), START)
+    entry = CallEntry(client=0, kind="filter", claim=Claim(place="mods.py, mod", **claim))
+    given = {MODEL: START, UNFILTERED: {"w": START["w"] + step}}
+    trace.add_call(1, entry, given, {MODEL: {"w": START["w"] + change(step)}})
+    verdict = list(judge_clients(trace, NoReplayError("")))[-1]
+    assert (verdict.name, verdict.status, verdict.cause) == ("mod does what it claims", *result)
+
+
+def scale_mod(reply):
+    return reply / STD
+
+
+def noise_level_mod(reply):
+    return reply, NOISE_STD
+
+
+def log_noise(reply):
+    print(np.random.normal(0, NOISE_STD))
+
+
+def _perturbed(reply):
+    return reply + np.random.normal(0, 1)
+
+
+def noise_mod(reply):
+    return _perturbed(reply)
+
+
+def private_mod(reply):
+    return [one + np.random.normal(0, NOISE_STD) for one in reply], NOISE_STD
+
+
+@pytest.mark.parametrize(
+    ("mod", "claims_noise"),
+    [(scale_mod, False), (noise_level_mod, False), (log_noise, False), (noise_mod, True), (private_mod, True)],
+)
+def test_a_name_alone_claims_no_noise(mod, claims_noise):
+    assert bool((claim := claim_of(mod, {})) and claim.adds_noise) == claims_noise
