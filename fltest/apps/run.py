@@ -14,8 +14,8 @@ from fltest.checks._replay import Clients, ReplayError
 from fltest.config.apps import OLDEST_RELEASES, RUNNERS, App
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
-from fltest.isolation.downloads import note_responses
 from fltest.isolation.protection import NO_PROTECTION, allows_made_up_inputs, end_real_run
+from fltest.isolation.responses import note_responses
 from fltest.judging.judge import judge_clients
 from fltest.records.cells import TRACE_FOLDER
 from fltest.trace.folder import FolderTrace

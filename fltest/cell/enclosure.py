@@ -36,12 +36,11 @@ def _masked(value: Any, secrets: list[str], *, is_text: bool = False) -> Any:
 class Enclosure:
     """The supervisor holds it as a context, and the cell's worker calls `enter` before any code of the user's runs."""
 
-    def __init__(self, job: Job, folder: Path, scratch: Path, *, with_own_downloads: bool) -> None:
+    def __init__(self, job: Job, folder: Path, scratch: Path) -> None:
         spec = job.spec
         self._job, self._folder, self._scratch = job, folder, scratch
         self.app = describe_app(spec.app, spec.base_dir) if spec.app else None
         self.protection = Protection(scratch, self.app and self.app.folder) if spec.app or spec.implementation else None
-        self.has_own_downloads = False
         self._secrets: list[str] = []
         self._inputs: Inputs | None = None
         if self.app and self.protection:

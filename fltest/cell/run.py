@@ -56,7 +56,7 @@ def run_cell(folder: Path, lifeline: Any = None) -> int:
         folder = folder.absolute()
         log_to(folder / LOG_FILE)
         with contextlib.ExitStack() as scratches:
-            record, scratch = _run_attempts(folder, scratches, lifeline)
+            record, scratch = _run(folder, scratches, lifeline)
             _store(record, scratch, folder)
         return 0 if record.status == "success" else FAILED
     except Interrupted:
@@ -67,21 +67,16 @@ def run_cell(folder: Path, lifeline: Any = None) -> int:
         return OS_ERROR_BASE + error.errno if error.errno and error.errno < 55 else FAILED
 
 
-def _run_attempts(folder: Path, scratches: contextlib.ExitStack, lifeline: Any) -> tuple[CellRecord, Path]:
+def _run(folder: Path, scratches: contextlib.ExitStack, lifeline: Any) -> tuple[CellRecord, Path]:
     """Return the record, and the scratch folder that holds what is to be kept."""
     job = Job.with_secrets(folder)
-    for with_own_downloads in (True, False):
-        start, scratch = time.perf_counter(), make_scratch()
-        scratches.callback(shutil.rmtree, scratch, ignore_errors=True)
-        (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
-        (scratch / KEPT_FOLDER).mkdir()
-        status = CellStatus(scratch)
-        with Enclosure(job, folder, scratch, with_own_downloads=with_own_downloads) as enclosure:
-            error = _supervise(job, folder, scratch, status, enclosure, lifeline)
-        # An app that finds its download may take for granted what it once made of it, which was not kept.
-        if not (enclosure.has_own_downloads and status.error() and not status.history()):
-            break
-        print("it failed with the downloads of an earlier audit, so it starts again without them", flush=True)
+    start, scratch = time.perf_counter(), make_scratch()
+    scratches.callback(shutil.rmtree, scratch, ignore_errors=True)
+    (scratch / SPEC_FILE).write_text(job.model_dump_json(), "utf-8")
+    (scratch / KEPT_FOLDER).mkdir()
+    status = CellStatus(scratch)
+    with Enclosure(job, folder, scratch) as enclosure:
+        error = _supervise(job, folder, scratch, status, enclosure, lifeline)
     record = enclosure.completed(_record(job, scratch, status, error, time.perf_counter() - start))
     if job.keep_trace and (trace := scratch / KEPT_FOLDER / TRACE_FOLDER).exists():
         FolderTrace(trace).finish(record.error if error else None)  # the record's has no secret in it

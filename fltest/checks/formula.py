@@ -84,6 +84,8 @@ class Formula(RoundCheck):
         audit.warnings += equal.warnings.all()
         if not has_claim:
             audit.notes.append(f"{place} is no strategy that FLTest knows; it equals {name_of(equal.strategy)}")
+            if held := len(self.rounds.held_to_laws):
+                audit.notes.append(f"{place} was held to the laws of a strategy in {held} replayed round(s)")
         elif self.rounds.server.is_built_in and type(equal.strategy) in _NAMES:
             audit.notes.append(f"{place} is judged as {name_of(equal.strategy)}")
         return equal.findings

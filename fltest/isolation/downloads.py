@@ -13,7 +13,6 @@ from pathlib import Path
 
 from fltest._base.files import copy_file
 from fltest.isolation.responses import KEPT, Bodies
-from fltest.isolation.responses import note_responses as note_responses
 
 CACHE_VARIABLES = (
     "XDG_CACHE_HOME",

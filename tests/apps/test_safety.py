@@ -75,7 +75,9 @@ def test_without_the_kernels_help_nothing_is_made_up(folder):
     done = fltest(folder, "audit", "app", lacking="both")
     assert (folder / "calls").read_text().split() == ["train", "train", "aggregate"] * 2
     assert (done.returncode, snapshot(app)) == (0, before)
-    assert "[? INCONCLUSIVE] the clients can be probed: no probe was made: this system offers neither" in done.stdout
+    assert (
+        "[? INCONCLUSIVE] the global model is used: it could not be probed: this system offers neither" in done.stdout
+    )
 
 
 def test_a_hunt_gives_a_users_strategy_its_inputs_only_where_files_are_safe(folder):

@@ -136,3 +136,22 @@ def test_files_can_be_rewound_to_each_mark_in_any_order(folder, lacking):
     (app / "rewinding.py").write_text(REWINDING)
     done = fltest(folder, "audit", "app", lacking=lacking)
     assert done.returncode == 0 and "states: 3" in log_of(folder), done.stdout + done.stderr
+
+
+REMEMBERING = """
+import os, pathlib
+
+def train(message, context):
+    own = pathlib.Path(f"site{context.node_config['partition-id']}")
+    round = message.content["config"]["server-round"]
+    (own / f"round{round}").mkdir(parents=True)
+    assert len(os.listdir(own)) == round
+"""
+
+
+@pytest.mark.parametrize("lacking", MEANS)
+def test_a_probe_finds_the_files_as_its_call_did(folder, lacking):
+    app = make_app(folder, "__import__('remembering').train(message, context)")
+    (app / "remembering.py").write_text(REMEMBERING)
+    done = fltest(folder, "audit", "app", lacking=lacking)
+    assert PASSED in done.stdout, done.stdout + done.stderr

@@ -20,13 +20,14 @@ from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_seed
 from fltest.apps.claims import claim_of
 from fltest.apps.errors import describe_error, place_of
-from fltest.apps.forking import patience
+from fltest.apps.forking import patience, rewind_files
 from fltest.apps.randomness import seeded
 from fltest.apps.recording import RoundRecorder
 from fltest.apps.watching import watching
 from fltest.checks._replay import PROBED_ROUNDS, Answer, Numbers, ReplayError
 from fltest.checks.settings_used import kind_of as kind_of_setting
 from fltest.frameworks.flower.app.messages import answer_in, arrays_in, kind_of, model_in, put_model, settings_in
+from fltest.isolation.undo import mark_files
 from fltest.trace.format import Claim
 from fltest.trace.trace import Call
 
@@ -68,6 +69,7 @@ class _Request:
     message: Any
     state: Any
     seed: int
+    files: int  # the mark of the app's files as they were then
     seconds: float = 0.0
 
 
@@ -125,7 +127,7 @@ class FlowerClients:
             if not self._is_kept(message):
                 return function(message, context)
             assert self._open is not None
-            request = _Request(copy.deepcopy(message), copy.deepcopy(context.state), self._open.seed)
+            request = _Request(copy.deepcopy(message), copy.deepcopy(context.state), self._open.seed, mark_files())
             kind, start = kind_of(message), time.perf_counter()
             reply = function(message, context)
             request.seconds = time.perf_counter() - start
@@ -197,6 +199,7 @@ class FlowerClients:
                 if name in record:
                     record[name] = value
         context = self._context(int(call.client), run_config, copy.deepcopy(request.state))
+        rewind_files(request.files)
         self._is_probing = True
         try:
             with _time_limit(patience(request.seconds)), seeded(seed), watching(model) as observation:

@@ -18,7 +18,7 @@ from nvflare.client.config import ConfigKey, TransferType
 from nvflare.client.in_process.api import TOPIC_GLOBAL_RESULT, TOPIC_LOCAL_RESULT, InProcessClientAPI
 
 from fltest._base.arrays import Weights
-from fltest.apps.forking import patience, replay_in_fork
+from fltest.apps.forking import patience, replay_in_fork, rewind_files
 from fltest.apps.randomness import seed_globals
 from fltest.apps.watching import watching
 from fltest.checks._replay import Answer, Numbers, ReplayError, numbers_in
@@ -67,6 +67,7 @@ class Sites:
         for module in recorded.script.slow_imports:  # once, and not in each fork
             importlib.import_module(module)
         model = dict(model)
+        rewind_files(recorded.files)
         return replay_in_fork(lambda: _run_script(recorded, model, settings, self._seed), patience(self._seconds))
 
 

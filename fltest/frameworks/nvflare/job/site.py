@@ -28,7 +28,8 @@ from fltest.config.job import Job
 from fltest.federation.status import CellStatus
 from fltest.frameworks.nvflare.job.configs import POLL_SECONDS
 from fltest.frameworks.nvflare.job.tasks import NOT_TRAINING, SLOW_IMPORTS, Script, SiteCall, answer_in, model_in
-from fltest.isolation.downloads import note_responses
+from fltest.isolation.responses import note_responses
+from fltest.isolation.undo import mark_files
 from fltest.records.cells import SPEC_FILE
 from fltest.trace.format import Claim
 
@@ -44,6 +45,7 @@ class SiteRecorder(FLComponent):
         self._busy = ExitStack()
         self._open: tuple[float, Any, bytes] | None = None
         self._call: SiteCall | None = None
+        self._files = 0
         in_process_backend._RESULT_POLL_INTERVAL = POLL_SECONDS
         allow_stack_dumps(self._scratch)
         note_responses(self._scratch)
@@ -108,6 +110,7 @@ class SiteRecorder(FLComponent):
         number = int(re.sub(r"\D", "", self._site) or 0)
         self._busy.enter_context(self._status.training(number, self._status.open_round()))
         is_kept = self._status.open_round() <= PROBED_ROUNDS
+        self._files = mark_files() if is_kept else self._files
         self._open = (
             time.perf_counter(),
             task.get_header(AppConstants.CURRENT_ROUND),
@@ -123,7 +126,7 @@ class SiteRecorder(FLComponent):
         if name not in NOT_TRAINING and answer.arrays:
             script = self._script(fl_ctx.get_prop(FLContextKey.RUNNER).find_executor(name), name, fl_ctx)
             seconds, round = time.perf_counter() - start, self._status.open_round()
-            self._call = SiteCall(self._site, round, self._received, answer, seconds, task, header, script)
+            self._call = SiteCall(self._site, round, self._received, answer, seconds, task, header, script, self._files)
 
     def _script(self, executor: Any, task_name: str, fl_ctx: Any) -> Script | None:
         """None unless it is a Python script on the Client API, in this process or started as `python script`."""

@@ -40,6 +40,7 @@ class SiteCall:
     task: bytes
     round_header: Any
     script: Script | None
+    files: int  # the mark of the job's files before the call
     passages: list[tuple[Claim, Weights, Weights, Weights]] = field(default_factory=list)
 
     def save(self, scratch: Path) -> None:
