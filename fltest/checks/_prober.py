@@ -15,12 +15,12 @@ from fltest.trace.trace import Call
 
 
 def distance(first: Weights, second: Weights) -> float:
-    """Between the floating-point tensors of two models; infinite if they have other tensors."""
+    """Return the distance between the floating-point tensors of two models. It is infinite if their tensors differ."""
     return math.inf if layout_problem(first, second) else update_norm(first, second, float_names(first))
 
 
 def shifted(model: Weights, size: float, seed: int = 0) -> Weights:
-    """Every tensor moved by about this share of its values. One that is all positive, such as a variance, stays so."""
+    """Return the model with each tensor moved by about this share of its values. A variance stays positive."""
     rng = np.random.default_rng(seed)
 
     def shift(name: str, array: np.ndarray) -> np.ndarray:
@@ -31,12 +31,12 @@ def shifted(model: Weights, size: float, seed: int = 0) -> Weights:
 
 
 def all_nan(model: Weights) -> Weights:
-    """A model that spoils whatever is computed from it."""
+    """Return a model that spoils whatever is computed from it."""
     return map_floats(model, lambda name, array: np.full_like(array, np.nan))
 
 
 def count_non_finite(answer: Answer) -> int:
-    """Among its arrays and its metrics."""
+    """Count the values that are not finite among an answer's arrays and metrics."""
     arrays = 0 if is_finite(answer.arrays) else sum(int((~np.isfinite(one)).sum()) for one in answer.arrays.values())
     return arrays + sum(not math.isfinite(value) for value in answer.metrics.values())
 
@@ -57,7 +57,7 @@ def failure(call: Call, cause: Cause, message: str) -> Verdict:
 
 
 class Prober:
-    """One recorded call. `baseline` is its answer when nothing is changed."""
+    """Repeats one recorded call. `baseline` is the client's answer when nothing is changed."""
 
     def __init__(self, clients: Clients, call: Call) -> None:
         self.clients, self.call = clients, call
@@ -84,12 +84,12 @@ class Prober:
 
     @cached_property
     def other_model(self) -> Weights:
-        """One near the model received."""
+        """A model near the one that the client received."""
         return shifted(self.call.received, 0.3)
 
     @cached_property
     def answer_to_other_model(self) -> Answer:
-        """Several probes read it."""
+        """The client's answer to `other_model`, which several probes read."""
         return self.replay(self.other_model)
 
     def differs(self, answer: Answer) -> bool:
@@ -97,7 +97,10 @@ class Prober:
         return 0 < distance(answer.arrays, self.baseline.arrays) < math.inf
 
     def replay_with_nan(self, model: Weights | None = None, settings: Numbers | None = None) -> Answer | None:
-        """None if the client refuses it. NaN comes through any noise, and may stay in a client's global variables."""
+        """Return the answer to an input with NaN in it, or None if the client refuses it.
+
+        NaN comes through any noise, and may stay in a client's global variables.
+        """
         if self._has_sent_nan and count_non_finite(self.replay()) > count_non_finite(self.baseline):
             raise ReplayError("an earlier probe left NaN in the client's memory")
         self._has_sent_nan = True

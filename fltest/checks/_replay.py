@@ -94,7 +94,7 @@ class Answer:
 
     @property
     def has_no_data(self) -> bool:
-        """As in a template, which only adds a number to the model."""
+        """Whether the client seems to hold no data, as a template that only adds a number to the model."""
         return (self.weight or 0) <= 1 and not (self.observation.ran_torch or self.observation.lengths)
 
 
@@ -128,7 +128,7 @@ class Clients(Protocol):
 
 
 def numbers_in(values: Mapping[str, Any]) -> Numbers:
-    """The numbers of a mapping; those of a list are named by their places."""
+    """Return the numbers of a mapping. Those of a list are named by their places."""
     found = {}
     for name, value in values.items():
         items = (

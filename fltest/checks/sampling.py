@@ -46,7 +46,7 @@ class Sampling(RoundCheck):
         self._has_starved = False
 
     def look_at(self, round: Round) -> Iterator[Finding]:
-        """The size of the round's draw, any client that it has twice, and those that too many draws have left out."""
+        """Yield a finding if the draw has a wrong size or a client twice, or if too many draws have left one out."""
         if round.sampled is None or not 0 < self._wanted < self._total:
             return
 

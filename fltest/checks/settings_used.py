@@ -29,7 +29,7 @@ SETTING_IGNORED = Cause(
 
 
 def kind_of(name: str) -> str | None:
-    """Which of the three a setting's name spells, if any."""
+    """Return "rate", "epochs" or "mu" if a setting's name spells one of them."""
     word = re.sub(r"[-_.]", "", name.rpartition(" ")[2].lower())
     return next((kind for kind, pattern in _NAMES.items() if re.fullmatch(pattern, word)), None)
 

@@ -1,4 +1,7 @@
-"""The aggregates of one run against one definition, a round at a time."""
+"""Comparing the aggregates of one run with one definition, a round at a time.
+
+The definition gives the expected model, and a bound for each of its elements. A result beyond that is diagnosed.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -63,7 +66,7 @@ class Aggregates:
             self._state_lost_in = round.number
 
     def allowed(self, round: Round) -> list[Expectation]:
-        """What the definition allows for the next round, with the constants in their places. It is not judged."""
+        """Return what the definition allows for the next round, with its constants in place. Nothing is judged."""
         if not (usable := [reply for reply in round.replies if reply.status == "ok"]):
             return [Expectation(value=round.model, bound={name: np.zeros(a.shape) for name, a in round.model.items()})]
         cleared, constants = set_aside_constants(self.strategy.counted(replace(round, replies=usable)))

@@ -1,4 +1,8 @@
-"""Every single change to a definition's steps: one dropped, two swapped, a sign flipped, a wrong operand."""
+"""The single changes that can be made to a definition's steps.
+
+A step may be dropped, swapped with another, or given a wrong sign or operand. Each change is compiled, so that
+`steps.py` can test whether it gives the server's result.
+"""
 
 import ast
 import copy
@@ -48,7 +52,7 @@ def declare_step_causes() -> None:
 
 
 class Change(NamedTuple):
-    """`code` computes one round of the changed definition."""
+    """One changed definition. `code` computes one round of it."""
 
     cause: Cause
     message: str
@@ -56,13 +60,13 @@ class Change(NamedTuple):
 
 
 def compiled(formulas: Collection[str]) -> CodeType:
-    """One round's code."""
+    """Return the code that computes one round from these formulas."""
     return compile("\n".join(formulas), "<steps>", "exec")
 
 
 @functools.cache
 def changes_of(steps: tuple[Step, ...], parameters: tuple[str, ...]) -> list[Change]:
-    """`parameters` names the strategy's numbers."""
+    """Return every single change to the steps. `parameters` names the strategy's numbers."""
     formulas = [step.formula for step in steps]
     used = {node.id for node in ast.walk(ast.parse("\n".join(formulas))) if isinstance(node, ast.Name)}
     kinds = [

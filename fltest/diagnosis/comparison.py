@@ -1,4 +1,7 @@
-"""A result against one expectation: which elements can be compared, and how far off they are."""
+"""Comparing a round's result with one model that the definition allows.
+
+It sorts out which elements can be compared at all, and measures how far off those are in units of their bounds.
+"""
 
 import math
 from collections.abc import Iterable
@@ -30,7 +33,7 @@ class Gap:
 
 
 class Comparison:
-    """Each element is compared, or else constant, passed on, `broken` or `unjudged`.
+    """Each element of the result is compared, or else it is constant, passed on, `broken` or `unjudged`.
 
     With `may_pass_on`, the result may be non-finite wherever a reply or the previous model is.
     """
@@ -59,7 +62,7 @@ class Comparison:
         return size * (1 if precision.name == "float16" else max(1, self.round.weights.sum())) > precision.largest
 
     def flat(self, weights: Weights, names: Iterable[str]) -> np.ndarray:
-        """The compared elements of these tensors, as one float64 vector."""
+        """Return the compared elements of these tensors, as one float64 vector."""
         parts = [
             np.asarray(weights[n])[self._compared[n]] if n in self._compared else np.ravel(weights[n]) for n in names
         ]
@@ -75,7 +78,7 @@ class Comparison:
         return all(np.array_equal(self.flat(reply.arrays, floats), before) for reply in round.replies)
 
     def gap(self, name: str, value: np.ndarray, bound: np.ndarray) -> Gap:
-        """How far one tensor of the result is from this value."""
+        """Return how far one tensor of the result is from this value."""
         found, wanted, bounds = (self.flat({name: array}, [name]) for array in (self.round.result[name], value, bound))
         errors = np.abs(found - wanted)
         if name not in self.round.layout.floats:
@@ -88,7 +91,7 @@ class Comparison:
 
     @cached_property
     def gaps(self) -> list[Gap]:
-        """One for each tensor, worst first. Noisy tensors are judged together, by their residual's statistics."""
+        """The gap of each tensor, worst first. Noisy tensors are judged together, by their residual's statistics."""
         expected = self.expected
         noisy = self.round.layout.floats if expected.noise else []
         measured = [
@@ -105,11 +108,11 @@ class Comparison:
 
     @property
     def ratio(self) -> float:
-        """The worst gap's; above 1 fails."""
+        """The worst error divided by its bound. Above 1, the round fails."""
         return self.gaps[0].ratio if self.gaps else 0.0
 
     def residual(self, value: Weights) -> np.ndarray:
-        """What is left of the result's floating-point tensors without this value."""
+        """Return what is left of the result's floating-point tensors when this value is taken away."""
         floats = self.round.layout.floats
         return self.flat(self.round.result, floats) - self.flat(value, floats)
 
@@ -120,7 +123,7 @@ class Comparison:
         return math.sqrt(np.mean(bounds**2)) if bounds.size else 0.0
 
     def noise_gaps(self, value: Weights, sigma: float) -> list[Gap]:
-        """How far the residual is from noise of this deviation that has nothing to do with the updates."""
+        """Return how far the residual is from noise of this deviation that has nothing to do with the updates."""
         round, floats, rest = self.round, self.round.layout.floats, self.residual(value)
         if not rest.size:
             return []
@@ -143,5 +146,5 @@ class Comparison:
 
 
 def non_finite_inputs(round: Round, name: str) -> np.ndarray:
-    """Where a reply or the previous model is not finite."""
+    """Return where a reply or the previous model is not finite."""
     return ~np.isfinite(round.stack(name)).all(axis=0) | ~np.isfinite(round.model[name])

@@ -1,4 +1,7 @@
-"""What is left where no explanation fits: where a result is off, by how much, and in which direction."""
+"""Describing a wrong result that no known mistake explains.
+
+The description says which tensors are off, by how much, and in which direction.
+"""
 
 from collections.abc import Collection
 
@@ -8,7 +11,7 @@ from fltest.diagnosis.mismatch import Mismatch
 
 
 def listed(names: Collection[str]) -> str:
-    """The first few."""
+    """Return the first few names, as text."""
     return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
@@ -17,7 +20,7 @@ def _cosine(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def describe_difference(case: Mismatch) -> str:
-    """Of the tensors still to explain."""
+    """Return a description of the tensors that are still to explain."""
     names, round = case.names, case.round
     before = case.flat(round.model, names)
     taken, wanted = case.flat(case.found, names) - before, case.flat(case.expected.value, names) - before

@@ -1,4 +1,7 @@
-"""Why a result that is within its bounds has still not earned a PASS."""
+"""Finding out whether a result that is within its bounds has earned a PASS.
+
+A bound can be so wide, as in 16 bits, that a wrong aggregate would be within it too.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +16,7 @@ STANDARD_ERRORS = 4.5
 
 
 def doubt(comparison: Comparison) -> str | None:
-    """The reason, or None if the round is judged in full."""
+    """Return the reason for doubt, or None if the round is judged in full."""
     if comparison.is_empty:
         return "training has diverged, and no finite value that a client changed is left to compare"
     if unjudged := comparison.unjudged:

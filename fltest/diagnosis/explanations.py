@@ -1,4 +1,7 @@
-"""Why an aggregate is not the formula's. Each explanation is tested against the arrays before it is given."""
+"""Finding out why an aggregate is not the formula's.
+
+Each explanation is tested against the arrays before it is given.
+"""
 
 import math
 from collections.abc import Collection, Iterator
@@ -104,7 +107,7 @@ STEP_SCALED = Cause(
 
 
 class Explanation(NamedTuple):
-    """`covers` names the failing tensors that it accounts for. Unless `reproduced`, it only describes them."""
+    """A cause and its sentence. `covers` names the tensors that it explains, or describes unless `reproduced`."""
 
     cause: Cause
     message: str
@@ -113,7 +116,7 @@ class Explanation(NamedTuple):
 
 
 def diagnose(strategy: Strategy, comparison: Comparison, lineage: Lineage) -> Iterator[Finding]:
-    """The first explanation that fits, then the same for whichever tensors it leaves, so that none hides another."""
+    """Yield the first explanation that fits, and then one for the tensors that it leaves, so that none is hidden."""
     case = Mismatch(strategy, comparison, lineage)
     while case.names:
         is_noisy = not set(case.names).isdisjoint(NOISE_GAPS)

@@ -1,4 +1,8 @@
-"""Rounds in which clients failed: what a server may do about that, and what it may not."""
+"""Judging a round in which clients failed.
+
+A server may leave their replies out, skip the round, or stop with a clear error. It may not count a reply that is
+unusable, or change the model without any.
+"""
 
 import re
 from collections.abc import Collection, Iterator
@@ -63,7 +67,7 @@ def is_unchanged(round: Round, initial: Weights) -> bool:
 
 
 def wrong_layout(round: Round, initial: Weights) -> Finding | None:
-    """A finding if the result has other tensors than the model, with the failure that it comes from."""
+    """Return a finding if the result has other tensors than the model, with the failure that it comes from."""
     if not (problem := layout_problem(round.result, initial)):
         return None
     tensor, cause, message = problem[0], WRONG_LAYOUT, f"in the new global model, {problem[1]}"
@@ -85,7 +89,7 @@ def wrong_layout(round: Round, initial: Weights) -> Finding | None:
 
 
 def changed_without_replies(round: Round, initial: Weights) -> Finding:
-    """The finding of a round in which no reply could be used, and the model moved."""
+    """Return the finding of a round in which no reply could be used, and yet the model moved."""
     changed = [name for name in round.model if not np.array_equal(round.result[name], round.model[name])]
     cause, what = CHANGED_WITHOUT_REPLIES, f"the global model still changed, as in {changed[0]}"
     if is_reset := all(np.array_equal(round.result[name], initial[name]) for name in changed):
@@ -95,7 +99,7 @@ def changed_without_replies(round: Round, initial: Weights) -> Finding:
 
 
 def with_unusable(round: Round, unusable: list[Reply]) -> Iterator[tuple[Cause, str, Round]]:
-    """A cause, a sentence, and the round as a server has it that counted such replies as far as they fit the model."""
+    """Yield a cause, a sentence, and the round as a server would have it that counted such replies."""
     for status, cause in (("malformed", MALFORMED_REPLY_COUNTED), ("excluded", EXCLUDED_REPLY_COUNTED)):
         if not (some := [reply for reply in unusable if reply.status == status]):
             continue

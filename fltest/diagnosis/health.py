@@ -1,4 +1,7 @@
-"""Non-finite values that the server made, spread, or let through."""
+"""Finding the values that are not finite because of the server.
+
+It may have made them, spread them to other elements, or let them through a rule that should withstand them.
+"""
 
 from collections.abc import Iterator
 
@@ -36,12 +39,15 @@ NON_FINITE_SPREAD = Cause(
 
 
 def non_finite_senders(round: Round) -> list[str]:
-    """The clients whose replies hold such a value."""
+    """Return the clients whose replies hold a value that is not finite."""
     return [str(reply.client) for reply in round.replies if not is_finite(reply.arrays)]
 
 
 def check_constants(round: Round, constants: Masks, *, is_robust: bool) -> Iterator[Finding]:
-    """An infinity that the clients keep, such as a mask's, must stay. A robust rule needs only most of them to."""
+    """Yield a finding if an infinity that the clients keep, such as a mask's, is gone.
+
+    A robust rule must keep it as long as most clients do.
+    """
     for name, mask in constants.items():
         before, found = round.model[name], round.result[name]
         keeping = (round.stack(name) == before).mean(axis=0)
@@ -59,7 +65,7 @@ def check_constants(round: Round, constants: Masks, *, is_robust: bool) -> Itera
 
 
 def check_health(comparison: Comparison) -> Iterator[Finding]:
-    """A finding if the result is not finite where it has to be."""
+    """Yield a finding if the result is not finite where it has to be."""
     round, broken = comparison.round, comparison.broken
     if not broken:
         return

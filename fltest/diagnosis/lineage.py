@@ -1,4 +1,7 @@
-"""Whose model is it: a wrong array against the earlier global models and the clients' replies, within rounding."""
+"""Finding out whose model a wrong array is.
+
+It is compared, within rounding, with the earlier global models and with the clients' replies.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -38,7 +41,7 @@ class Lineage:
     def origin_of(
         self, weights: Weights, names: Sequence[str], round: Round, client: ClientId | None = None
     ) -> Origin | None:
-        """Of these tensors, in a round that is not yet added. A `client` cannot have got its own reply to it."""
+        """Return what these tensors are, in a round that is not yet added. A `client` cannot have got its own reply."""
         found = np.concatenate([self._sample.of(weights, [name]) for name in names])
         whole = [reply for reply in round.replies if not layout_problem(reply.arrays, self._initial)]
         epsilon = 2 * (len(round.replies) + 3) * coarsest(replace(round, replies=whole)).epsilon

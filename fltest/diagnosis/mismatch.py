@@ -1,4 +1,7 @@
-"""A wrong aggregate, with what explanations are tested against."""
+"""A wrong aggregate, with all that its explanations are tested against.
+
+Each part is computed once, when the first explanation asks for it.
+"""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -86,7 +89,7 @@ class Mismatch:
         return self.found[name].shape == np.shape(value) and self.comparison.gap(name, value, bound).ratio <= 2
 
     def reproduced_by(self, mistake: Mistake) -> list[str]:
-        """The tensors still to explain that this mistake gives."""
+        """Return the tensors, of those still to explain, that this mistake gives."""
         bound = mistake.bound or self.expected.bound
         names = [name for name in self.names if name in mistake.value]
         names = [name for name in names if self.matches(name, mistake.value[name], bound[name])]

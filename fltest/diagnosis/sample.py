@@ -1,4 +1,7 @@
-"""A few elements of every tensor, the same in each round, so that the diagnosis can remember all rounds."""
+"""Taking a few elements of every tensor, and the same ones in each round.
+
+The diagnosis can then remember all rounds of a run, however large its model is.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ SIZE = 2048
 
 
 class Sample:
-    """Evenly spread over each of the tensors named."""
+    """Some elements of a model, spread evenly over each of the tensors named."""
 
     def __init__(self, model: Weights, names: Sequence[str]) -> None:
         each = math.ceil(SIZE / max(1, len(names)))
@@ -20,6 +23,6 @@ class Sample:
         }
 
     def of(self, weights: Weights, names: Sequence[str] | None = None) -> np.ndarray:
-        """Those elements, of all its tensors or of some, as one float64 vector."""
+        """Return those elements of a model, from all its tensors or from some, as one float64 vector."""
         parts = [weights[name].take(self._places[name]) for name in (self._places if names is None else names)]
         return np.concatenate([np.empty(0), *parts], dtype=np.float64)

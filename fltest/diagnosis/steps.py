@@ -1,4 +1,8 @@
-"""Which step differs: the single changes to a definition that reproduce the server's result in every round."""
+"""Finding out which step of a definition the server does otherwise.
+
+Every single change to the definition is tried on a sample of each round. One that gives the server's result in all
+rounds names the cause.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -55,7 +59,7 @@ class Operands:
         return bool(moved.size and moved.max() < 100 * self.epsilon * np.abs(self.before[self.is_known]).max())
 
     def norm(self, values: np.ndarray) -> np.ndarray:
-        """Over the whole model, which is known for the updates, their mean and the models."""
+        """Return a norm over the whole model, which is known for the updates, their mean and the models."""
         for sampled, norms in self._norms:
             if sampled.shape == values[0].shape and np.allclose(np.abs(values[0]), np.abs(sampled), equal_nan=True):
                 return norms * (1 + _WAYS * self.epsilon)
@@ -91,7 +95,7 @@ class StepSearch:
         self._steps, self._fitting = tuple(self._strategy.steps()), None if self._fitting is None else []
 
     def look_at(self, round: Round, findings: Sequence[Finding], *, is_noisy: bool) -> None:
-        """The next aggregation, and what was found wrong with it."""
+        """Take in the next aggregation, with what was found wrong in it."""
         if is_noisy or coarsest(round).epsilon > FLOAT32.epsilon:  # too many changes would fit
             self._fitting = []
         if not self._steps or self._fitting == []:

@@ -1,4 +1,7 @@
-"""What a user should know of a run whose rounds may all be right."""
+"""Gathering what a user should know of a run whose rounds may all be right.
+
+One example is a strategy that never differed from FedAvg, so that its PASS shows little.
+"""
 
 import numpy as np
 
@@ -23,7 +26,7 @@ class Warnings:
         self._was_idle = self._has_noise = False
 
     def all(self) -> list[str]:
-        """The warnings so far."""
+        """Return the warnings so far."""
         because = f": {self._strategy.when_idle}" if self._strategy.when_idle else ""
         tested = "tests only its noise" if self._has_noise else "does not test it"
         idle = f"the strategy's mean never differed from plain FedAvg, so this run {tested}{because}"
@@ -39,7 +42,7 @@ class Warnings:
         self._first.setdefault("skipped", message)
 
     def look_at(self, round: Round) -> None:
-        """Gather those of a round's replies and result."""
+        """Gather the warnings on a round's replies and result."""
         if senders := non_finite_senders(round):
             self._first.setdefault(
                 "diverged", f"in round {round.number}, client {', '.join(senders)} sent non-finite values"
@@ -51,7 +54,7 @@ class Warnings:
                 self._first.setdefault(kind, message)
 
     def look_at_comparison(self, comparison: Comparison) -> None:
-        """Gather those that follow from what the definition expects."""
+        """Gather the warnings that follow from what the definition expects."""
         round, expected, floats = comparison.round, comparison.expected, comparison.round.layout.floats
         if warning := self._strategy.warning(round):
             self._first.setdefault("definition", warning)

@@ -1,4 +1,7 @@
-"""The client weights that a framework really used, fitted from its result, and what they mean."""
+"""Finding the weights that a server really gave its clients.
+
+They are fitted to its result by least squares, and then compared with the usual mistakes.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -91,14 +94,14 @@ OTHER_WEIGHTS = Cause(
 
 @dataclass(frozen=True)
 class Fit:
-    """found ≈ Σ shares·replies + leftover·(previous global model)."""
+    """The result is about Σ shares·replies + leftover·(previous global model)."""
 
     shares: np.ndarray
     leftover: float
 
 
 def fit_shares(comparison: Comparison) -> Fit | None:
-    """None unless some weighting reproduces the result to rounding."""
+    """Return the weighting that reproduces the result to rounding, or None if there is none."""
     round, layout = comparison.expected.filtered or comparison.round, comparison.round.layout
     names = [name for name in layout.trainable if name in layout.floats] or layout.floats
     stride = sum(round.model[name].size for name in names) // MAX_ELEMENTS + 1
@@ -146,7 +149,7 @@ def _clients(round: Round, chosen: np.ndarray) -> str:
 
 
 def explain_shares(fit: Fit, expected: np.ndarray, round: Round) -> tuple[Cause, str] | None:
-    """A cause and a sentence; None if the fitted weights are the expected ones, or the rule is no mean."""
+    """Return a cause and a sentence, or None if the weights are the expected ones or the rule is no mean."""
     found, counts = fit.shares, round.weights
     close = _close(round)
 

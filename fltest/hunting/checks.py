@@ -1,4 +1,7 @@
-"""The end of a reproducer: what it expects, and how it compares. Each check sets `expected`, `found` and `is_right`."""
+"""Writing the end of a reproducer, which says what it expects and compares that with what it finds.
+
+Each piece of source here sets the variables `expected`, `found` and `is_right`.
+"""
 
 from dataclasses import replace
 
@@ -77,7 +80,7 @@ is_right = all((np.isfinite(found[name]) | ~np.isfinite(MODEL[name])).all() for 
 
 
 def check_for(example: Example) -> str:
-    """Raises FLTestError, with the reason, for a failure that such a script cannot show."""
+    """Return that source. Raises FLTestError, with the reason, for a failure that a script cannot show."""
     trial, finding = example.trial, example.symptom.finding
     if finding is None:
         return _CRASH

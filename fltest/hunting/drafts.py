@@ -1,4 +1,7 @@
-"""What Hypothesis draws for each scenario, and which features each one is given."""
+"""Choosing each scenario's sizes and features with Hypothesis.
+
+A *feature* is one unusual thing about the inputs, such as float16 tensors or a client without examples.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -43,7 +46,7 @@ class Draft(NamedTuple):
 
 
 def features_for(spec: RunSpec) -> list[str]:
-    """Those that can make a difference to this cell."""
+    """Return the features that can make a difference to this cell."""
     assert spec.hunt is not None
     clips, held = spec.strategy.definition(spec.base_dir).clips, spec.hunt.held
     applies = {

@@ -1,4 +1,4 @@
-"""Arrays as Python source."""
+"""Writing arrays as Python source, for a reproducer."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ def is_uniform(array: np.ndarray) -> bool:
 
 
 def literal(array: np.ndarray, tolerance: float = 0.0) -> str:
-    """Source for the same array, with `nan` and `inf` as names. Digits far below the tolerance are left out."""
+    """Return source for the array, with `nan` and `inf` as names. Digits far below the tolerance are left out."""
     array = np.asarray(array)
 
     def text(values: np.ndarray) -> str:
@@ -27,5 +27,5 @@ def literal(array: np.ndarray, tolerance: float = 0.0) -> str:
 
 
 def model_literal(model: Weights, tolerance: float = 0.0) -> str:
-    """The same for a model."""
+    """Return source for a whole model."""
     return "{" + ", ".join(f"{name!r}: {literal(array, tolerance)}" for name, array in model.items()) + "}"

@@ -1,4 +1,4 @@
-"""A trained cell's trace as a scenario, so that its failure is shrunk as a generated one is."""
+"""Turning a trained cell's trace into a scenario, so that its failure is shrunk as a generated one is."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from fltest.trace.stored import open_trace
 
 
 def scenario_of(spec: RunSpec, folder: Path) -> Scenario:
-    """Its rounds, with the drawn clients numbered anew. After a crash, the last one has no aggregate."""
+    """Return the trace's rounds, with the drawn clients numbered anew. After a crash, the last has no aggregate."""
     trace, rounds = open_trace(folder), []
     model = initial = trace.initial
     for number in range(1, spec.num_rounds + 1):

@@ -1,4 +1,7 @@
-"""A shrunk failure as a script that needs NumPy and the framework alone. It is run before it is offered."""
+"""Writing a shrunk failure as a script that needs NumPy and the framework alone.
+
+The script is run before it is offered, and must fail as the example does.
+"""
 
 import contextlib
 import importlib
@@ -61,7 +64,7 @@ sys.exit(0 if is_right else 1)
 
 
 def make_reproducer(example: Example, scratch: Path) -> Reproducer:
-    """Raises FLTestError, with the reason, if none can be written or if it does not fail as the example does."""
+    """Return the script and its output. Raises FLTestError, with the reason, if there is none that fails."""
     context, scenario = example.trial.context, example.trial.scenario
     if example.symptom.cause == "hang":
         raise FLTestError("a script would not end either")

@@ -1,4 +1,4 @@
-"""A hunt's cell from its first scenario to its reproducers."""
+"""Running a hunt's cell, from its first scenario to its reproducers."""
 
 import contextlib
 import logging

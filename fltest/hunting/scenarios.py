@@ -1,4 +1,7 @@
-"""From a draft and some features to a scenario's arrays."""
+"""Making a scenario's arrays from a draft and some features.
+
+A *scenario* is a federation of a few rounds in which every client's reply is made up.
+"""
 
 import itertools
 import zlib
@@ -26,14 +29,14 @@ _KNOBS: dict[str, dict[str, object]] = {
 
 
 def fewest_clients(spec: RunSpec, strategy: StrategyChoice) -> int:
-    """That the rule allows."""
+    """Return the smallest number of clients that the rule allows."""
     definition = strategy.definition(spec.base_dir)
     least = CLIENTS_UNDER_LAWS if spec.hunt and spec.hunt.by_laws else 1
     return next(count for count in itertools.count(least) if not definition.too_few(count))
 
 
 def build_scenario(spec: RunSpec, draft: Draft, features: frozenset[str]) -> Scenario:
-    """Each feature draws from a stream of its own, so that leaving one out changes nothing else."""
+    """Return the scenario. Each feature has its own random stream, so leaving one out changes nothing else."""
     params = spec.strategy.params | (draft.params if "parameters" in features else {})
     if "noise" in features:
         params |= {key: 0.01 for key in NOISE_PARAMS if key in params}
@@ -68,7 +71,7 @@ class _Builder:
         return np.random.default_rng([*self.draft.seed, zlib.crc32(purpose.encode())])
 
     def some_clients(self, purpose: str, fewest: int = 1) -> np.ndarray:
-        """As few as that, or all."""
+        """Return `fewest` clients at random, or now and then all of them."""
         rng, clients = self.rng(purpose), self.turns[1]
         return rng.permutation(clients)[: clients if rng.random() < 0.3 else fewest]
 
@@ -189,7 +192,7 @@ class _Builder:
             self.add("attention.mask", dtype, np.array([0, -np.inf]))
 
     def add_attacker(self) -> None:
-        """One client, in the last round, since what follows a poisoned model tells nothing."""
+        """Make one client hostile in the last round, since what follows a poisoned model tells nothing."""
         rng = self.rng("attacker")
         attacker, sign = rng.integers(self.turns[1]), rng.choice([-1, 1])
         first = self.updates["fc1.weight"][-1, attacker]

@@ -25,7 +25,7 @@ class Example(NamedTuple):
 
     @property
     def rank(self) -> tuple[bool, int, int, int]:
-        """The lowest is the best to shrink. After an earlier failure, a reproducer would expect a wrong model."""
+        """The lowest rank is shrunk. After an earlier failure, a reproducer would expect a wrong model."""
         symptoms, scenario = self.trial.symptoms, self.trial.scenario
         return symptoms[0].round < self.symptom.round, self.symptom.round, len(symptoms), scenario.num_clients
 
@@ -48,7 +48,7 @@ class Group:
 
     @property
     def example(self) -> Example:
-        """Of its commonest cause, since a small model may fit another explanation by chance."""
+        """An example of its commonest cause, since a small model may fit another explanation by chance."""
         return max(self.examples.values(), key=lambda one: (self.counts[one.symptom.cause], not one.symptom.is_vague))
 
 
@@ -63,7 +63,7 @@ class Search:
         self.warnings: dict[str, str] = {}  # one of each kind
 
     def run(self) -> list[Group]:
-        """The distinct failures."""
+        """Search until the rounds are spent, and return the distinct failures."""
         generate(self._spec, self._examine)
         return list(self._distinct())
 

@@ -29,7 +29,7 @@ Step = tuple[st.SearchStrategy[Any], Callable[[Scenario, Any], Scenario]]
 
 
 def shrink(spec: RunSpec, scratch: Path, example: Example) -> Example:
-    """The smallest example found. One that hangs stays as it is, since each try would take seconds."""
+    """Return the smallest example found. One that hangs stays as it is, since each try would take seconds."""
     if example.trial.hangs:
         return example
     scenario = replace(example.trial.scenario, rounds=example.trial.scenario.rounds[: example.symptom.round])

@@ -1,4 +1,7 @@
-"""One scenario on one backend, and the audit of its rounds."""
+"""Playing one scenario on one backend, and having the judge look at its trace.
+
+That is a *trial*. Where the judge asks for a replay, the scenario is played again with its last round changed.
+"""
 
 import gc
 import math
@@ -43,13 +46,13 @@ class Symptom(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """Shared by symptoms that may be of one fault."""
+        """A name that is shared by the symptoms which may be of one fault."""
         return self.part if self.is_vague and self.finding else self.cause
 
 
 @dataclass
 class Trial:
-    """`refusal` says how the server turned a hostile reply away without an error."""
+    """A scenario and what came of it. `refusal` says how the server turned a hostile reply away without an error."""
 
     scenario: Scenario
     context: MemoryContext
@@ -71,7 +74,7 @@ class Trial:
 
     @cached_property
     def symptoms(self) -> list[Symptom]:
-        """The first of each kind, as far as the round after which the model or the server's state is spoilt."""
+        """The first symptom of each kind, up to the round after which the model or the server's state is spoilt."""
         found = [self._symptom(finding) for finding in self.audit.findings]
         if self.context.error and not self.stop:
             cause, part = (HANG, "hang") if self.hangs else (crash_kind(self.context.error), "crash")
@@ -144,7 +147,7 @@ def _aggregate_again(spec: RunSpec, context: MemoryContext, rounds: Sequence[Seq
 
 
 def run_trial(spec: RunSpec, scratch: Path, scenario: Scenario) -> Trial:
-    """The rounds are judged afterwards, so that an error of the audit's is never taken for the framework's."""
+    """Play the scenario and then judge it, so that an error of the judge's is never taken for the framework's."""
     context = play(spec, scratch, scenario)
     judge = judge_of(context, context.rounds)
     if not context.error and len(context.rounds) == len(scenario.rounds):

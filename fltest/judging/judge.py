@@ -36,7 +36,7 @@ def definition_of(server: Server) -> Strategy | None:
 
 
 class Judge:
-    """`claim` is the definition that the server is held to, in place of the one that the trace names."""
+    """Runs the checks of rounds. `claim` is a definition to hold the server to, in place of the trace's own."""
 
     def __init__(self, header: Header, claim: Strategy | None = None) -> None:
         self._header, self._claim = header, claim

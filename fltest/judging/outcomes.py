@@ -1,4 +1,7 @@
-"""Each cell's audit as an outcome."""
+"""Turning what the judge found in each run into the outcomes of a report.
+
+A run's rounds give one outcome, and each check of its clients gives another.
+"""
 
 import math
 import re
@@ -30,12 +33,12 @@ HANG = Cause(
 
 
 def audit_outcomes(runs: Sequence[RunResult], label: Callable[[dict[str, Any]], str]) -> list[Outcome]:
-    """A failed cell gets a FAIL even with the audit off, so that no summary hides it."""
+    """Return an outcome for each run's rounds. A failed cell gets a FAIL even with the audit off."""
     return [_outcome(run, label(run.params)) for run in runs if run.audit or run.status != "success"]
 
 
 def check_outcomes(runs: Sequence[RunResult], label: Callable[[dict[str, Any]], str]) -> list[Outcome]:
-    """An outcome for each check of an app's clients, evaluation and privacy mods."""
+    """Return an outcome for each check of an app's clients, evaluation and privacy mods."""
     return [
         Outcome(
             test_type="app",
@@ -116,13 +119,13 @@ def _outcome(run: RunResult, label: str) -> Outcome:
 
 
 def users_code(run: RunResult) -> str | None:
-    """The user's class or backend that aggregates, if one does."""
+    """Return the user's class or backend that aggregates, if one does."""
     is_own_backend = is_reference(run.framework) and not run.framework.startswith("fltest.")
     return run.implementation or (run.framework if is_own_backend else None)
 
 
 def divergence(run: RunResult) -> str | None:
-    """A warning if training has ended in numbers that mean nothing, however rightly they were aggregated."""
+    """Return a warning if training has ended in numbers that mean nothing, however rightly they were aggregated."""
 
     def has_diverged(metrics: Metrics) -> bool:
         loss = metrics.get("loss", 0.0)
@@ -174,12 +177,12 @@ def _crash_cause(run: RunResult) -> str:
 
 
 def crash_kind(error: str) -> str:
-    """Coarser than a crash's cause: the type of the innermost exception that the error names."""
+    """Return the type of the innermost exception that the error names, as a coarse cause of the crash."""
     return f"{CRASH}: " + ["error", *re.findall(r"\b[A-Z]\w+(?:Error|Exception|Exit|Iteration)\b", error)][-1]
 
 
 def describe(finding: Finding) -> list[str]:
-    """A finding as lines for the user."""
+    """Return a finding as lines for the user."""
     lines = [f"round {finding.round}, {finding.stage}: {finding.message}"]
     if finding.expected_weights and finding.found_weights:
         expected, found = finding.expected_weights, finding.found_weights

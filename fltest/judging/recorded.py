@@ -1,4 +1,4 @@
-"""The audit of a stored trace, as the record of a run."""
+"""Auditing a stored trace, and giving the result the form of a run's record."""
 
 import time
 from typing import Any

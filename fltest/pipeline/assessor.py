@@ -1,4 +1,4 @@
-"""From a plan's stored cells to its reports."""
+"""Making a plan's reports from its stored cells."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,7 +32,7 @@ def _aggregation_of_app(record: CellRecord) -> str:
 
 
 class Assessor:
-    """`errors` says, by folder, why a cell could not even write its failure."""
+    """Reads each cell and report once. `errors` says, by folder, why a cell could not even write its failure."""
 
     def __init__(self, plan: Plan, errors: Mapping[str, str] | None = None) -> None:
         self._plan = plan
@@ -41,7 +41,7 @@ class Assessor:
         self._reports: dict[str, Report | None] = {}
 
     def result(self, cell: Cell) -> RunResult:
-        """A cell's record, its failure, or why it left neither."""
+        """Return a cell's record, its failure, or why it left neither."""
         if cell.folder not in self._results:
             spec = cell.spec
             record = cell.stored() or cell.stored(FAILURE_FILE) or self._unfinished(cell)
@@ -137,7 +137,7 @@ class Assessor:
         return report
 
     def current_report(self, kind: str) -> Report | None:
-        """The report on disk, if it is of this very experiment."""
+        """Return the report on disk, if it is of this very experiment."""
         if kind not in self._reports:
             try:
                 report = read_report(self._plan.report_path(kind))
@@ -155,7 +155,7 @@ class Assessor:
         self._reports[kind] = None
 
     def overview(self, *kinds: str) -> Overview:
-        """The current reports of these checks as one view."""
+        """Return the current reports of these checks as one view."""
         return Overview([report for kind in kinds if (report := self.current_report(kind))])
 
     def write_pages(self) -> None:

@@ -44,7 +44,7 @@ class HuntRequest:
 
 
 def plan_hunt(arguments: HuntRequest) -> Plan:
-    """A cell for each backend and strategy."""
+    """Return a plan with a cell for each backend and strategy."""
     if arguments.implementation and not is_reference(arguments.implementation):
         raise FLTestError(f"--implementation: write my_strategy.py:Mine, not '{arguments.implementation}'")
     wanted = [(strategy_flag(text), _stated_params(text)) for text in arguments.strategy or []]

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from guarded import MEANS, fltest, log_of, make_app, serving, users_folder
+from guarded import MEANS, fltest, log_of, make_app
 
 FETCHING = """
 import os, pathlib, requests, urllib.request
@@ -27,17 +27,6 @@ def train():
     if len(calls) > 4:
         (home / "scikit_learn_data/probed").touch()
 """
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return users_folder(tmp_path)
-
-
-@pytest.fixture
-def service():
-    with serving() as running:
-        yield running
 
 
 @pytest.fixture

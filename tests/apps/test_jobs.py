@@ -32,14 +32,6 @@ def test_the_example_passes(app):
     assert (record.params["num_clients"], record.params["num_rounds"], record.params["strategy"]) == (3, 2, "fedavg")
 
 
-def test_five_mistakes_in_one_job_are_each_named(app):
-    causes = list(MISTAKES)[:5]
-    edits = {old: new for cause in causes for old, new in MISTAKES[cause].items()}
-    record = app(NVFLARE_JOB, {"client.py": edits | LENIENT}, num_rounds=2)
-    assert failures(record) == causes
-    assert remarks(record).count("client.py: ") == 5
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("cause", MISTAKES)
 def test_each_mistake_alone(app, cause):

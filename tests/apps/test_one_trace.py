@@ -2,10 +2,11 @@
 
 import pytest
 from helpers import NUMPY_APP, NVFLARE_JOB, TINY, edited_copy
+from test_jobs import LENIENT, MISTAKES
 
 import fltest
 
-NEEDS_A_REPLAY = {"global_model_ignored", "wrong_example_count", "order_dependent"}
+NEEDS_A_REPLAY = {*MISTAKES, "order_dependent"} - {"update_not_sent"}
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +47,15 @@ def test_a_flower_app(tmp_path):
     assert "counts_mispaired" in {one.cause for one in findings(stored)}
 
 
-def test_an_nvflare_job():
-    live = fltest.audit(NVFLARE_JOB, rounds=2, strategy={"name": "fedavgm", "params": {"eta": 0.5}}, keep_trace=True)
-    assert findings(from_disk("reports/nvflare_job_audit/trace")) == findings(live.runs[0]) != []
+def test_an_nvflare_job(tmp_path):
+    """Five mistakes that only a probe can find share the job, as each job takes a while."""
+    causes = list(MISTAKES)[:5]
+    edits = {old: new for cause in causes for old, new in MISTAKES[cause].items()}
+    edited_copy(NVFLARE_JOB, tmp_path / "job", {"client.py": edits | LENIENT})
+    live = fltest.audit("job", rounds=2, strategy={"name": "fedavgm", "params": {"eta": 0.5}}, keep_trace=True)
+    probed = [check.finding for check in live.runs[0].audit.checks if check.finding]
+    assert [(one.cause, one.place) for one in probed] == [(cause, "client.py") for cause in causes]
+    assert findings(from_disk("reports/job_audit/trace")) == findings(live.runs[0]) != []
     assert (live.coverage.rounds, live.coverage.clients) == (2, 2)
 
 

@@ -12,16 +12,11 @@ from pathlib import Path
 
 import pytest
 from fixtures.vandal import WAYS
-from guarded import HAS_OVERLAY, MEANS, USER, fltest, make_app, needs_root, users_folder
+from guarded import HAS_OVERLAY, MEANS, USER, fltest, make_app, needs_root
 from helpers import BIN, FIXTURES
 
 from fltest import read_report
 from fltest.isolation.mirror import RESOLVED_BYTES
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return users_folder(tmp_path)
 
 
 def snapshot(*folders):

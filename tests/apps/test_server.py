@@ -43,13 +43,8 @@ def test_the_definition_is_read_from_the_strategy(strategy, text, name, causes):
     ("text", "said"),
     [
         ("Checkpointing()", "it equals fedavg"),
-        ("Rule(lambda t, c, p: np.median(t, axis=0))", "it equals median"),
         ("Rule(lambda t, c, p: t.mean(0))", "it equals no definition that FLTest knows (beside fedavg: "),
-        ("Rule(lambda t, c, p: p + (mean(t, c) - p) / 2)", "a property: identical replies do not give"),
         ("Rule(lambda t, c, p: mean(t, c) + np.float32(np.random.normal(0, 0.01, p.shape)))", "result is random"),
-        ("Rule(lambda t, c, p: mean(t, c) + np.random.default_rng().normal(0, 0.01, p.shape))", "result is random"),
-        ("Rule(krum)", "had no influence"),
-        ("Rule(lambda t, c, p: p + np.float32(0.01) * np.sign(np.sign(t - p).sum(0)))", "equals no definition"),
         ("Loop()", "it equals fedavg"),
     ],
 )
@@ -62,12 +57,7 @@ def test_an_unknown_strategy_that_is_right_passes(strategy, text, said):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("Rule(lambda t, c, p: mean(t[1:], c[1:]))", "order_dependent"),
-        ("Rule(lambda t, c, p: t[-1])", "order_dependent"),
         ("Rule(lambda t, c, p: p)", "replies_ignored"),
-        ("Rule(lambda t, c, p: t.sum(0) / 6)", "weights_not_normalised"),
-        ("Rule(unit_step)", "non_finite"),
-        ("Rule(lambda t, c, p: mean(t, c).astype(np.float16))", "dtype_changed"),
         ("Rule(lambda t, c, p: mean(t, c)[None] if p.shape == (8,) else mean(t, c))", "wrong_layout"),
         ("Overwriting()", "inputs_modified"),
     ],

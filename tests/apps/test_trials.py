@@ -6,21 +6,10 @@ import socket
 import uuid
 
 import pytest
-from guarded import MEANS, USER, fltest, log_of, make_app, needs_root, serving, users_folder
+from guarded import MEANS, USER, fltest, log_of, make_app, needs_root
 from helpers import FIXTURES
 
 PASSED = "PASS: 8 PASS, 1 SKIP"
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return users_folder(tmp_path)
-
-
-@pytest.fixture
-def service():
-    with serving() as running:
-        yield running
 
 
 TRACKER = """

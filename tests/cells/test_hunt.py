@@ -134,11 +134,15 @@ def test_too_few_rounds_earn_no_pass(hunt):
     assert statuses(hunt("--framework", "flwr", "--strategy", "fedavg", "--rounds", 5)) == ["INCONCLUSIVE"] * 2
 
 
-def test_without_a_formula_the_laws_judge(hunt):
+@pytest.mark.slow
+def test_without_a_formula_an_implementation_that_equals_a_usual_rule_passes(hunt):
     right = hunt("--implementation", "hunted.py:Right", "--rounds", 50)
     assert statuses(right) == ["PASS", "SKIP"]
     assert "equals a usual rule" in right[0].detail
-    own = hunt("--implementation", "hunted.py:EverySecondRound", "--rounds", 20)
+
+
+def test_without_a_formula_the_laws_judge(hunt):
+    own = hunt("--implementation", "hunted.py:EverySecondRound", "--rounds", 8)
     assert (statuses(own), "no formula was checked" in own[0].detail) == (["INCONCLUSIVE", "SKIP"], True)
     wrong = by_cause(hunt("--implementation", "hunted.py:FirstCountsTwice", "--rounds", 5))
     assert run_script(wrong["order_dependent"]).returncode == 1

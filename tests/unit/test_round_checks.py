@@ -161,6 +161,35 @@ def test_a_server_that_chooses_each_clients_model_may_personalise_but_not_send_a
     assert first(stale) == (2, "delivery", "stale_model")
 
 
+def krum(models, counts, model):
+    flat = np.stack(models)
+    return models[np.sort(np.linalg.norm(flat[:, None] - flat, axis=2), axis=1)[:, 1].argmin()]
+
+
+def unit_step(models, counts, model):
+    step = mean(models, counts) - model
+    return model + 0.1 * step / np.linalg.norm(np.where(np.abs(step) > 1e-12, step, 0))
+
+
+def signs(models, counts, model):
+    return model + 0.01 * np.sign(np.sign(np.stack(models) - model).sum(axis=0))
+
+
+@pytest.mark.parametrize(
+    ("rule", "said"),
+    [
+        (krum, "had no influence"),
+        (signs, "identical replies do not give that model back"),
+        (lambda models, counts, model: (model + mean(models, counts)) / 2, "identical replies do not give"),
+        (lambda models, counts, model: np.random.default_rng().normal(mean(models, counts), 0.01), "result is random"),
+    ],
+)
+def test_what_an_algorithm_may_want_is_a_property(rule, said):
+    audit = audit_of(federate(rule, server=UNKNOWN), lambda: rule)
+    assert audit.findings == []
+    assert said in "".join(audit.notes)
+
+
 def delayed(by):
     def fresh():
         waiting = []
@@ -181,6 +210,9 @@ def delayed(by):
         (delayed(20), None),
         (lambda: lambda models, counts, model: model, "replies_ignored"),
         (lambda: lambda models, counts, model: mean(models, [1, 2, 3, 5]), "order_dependent"),
+        (lambda: lambda models, counts, model: mean(models[1:], counts[1:]), "order_dependent"),
+        (lambda: lambda models, counts, model: models[-1], "order_dependent"),
+        (lambda: unit_step, "non_finite"),
         (lambda: lambda models, counts, model: np.sum(models, axis=0), "weights_not_normalised"),
         (lambda: lambda models, counts, model: np.float32(mean(models, np.sqrt(counts))), "dtype_changed"),
     ],
