@@ -6,11 +6,15 @@ If it equals none, it has an algorithm of its own, and fails only for a result t
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from fltest._base.arrays import flatten
 from fltest._base.causes import CATALOGUE
 from fltest._base.rounds import Round
 from fltest.checks._check import RoundCheck, Rounds
 from fltest.diagnosis.aggregates import Aggregates
 from fltest.diagnosis.warnings import Warnings
+from fltest.diagnosis.weighting import PREVIOUS_MODEL_ADDED
 from fltest.records.findings import Audit, Finding, Unchecked
 from fltest.strategies import STRATEGIES, Strategy
 from fltest.strategies._causes import NON_FINITE
@@ -58,6 +62,7 @@ class Formula(RoundCheck):
             for one in definitions
         ]
         self.own = self._fitting[0]
+        self._doublings = 0  # rounds in which the replies were models, and their mean was added to the model
         self._telling: list[int] = []  # the rounds whose replies can tell a mistake from an algorithm
 
     def look_at(self, round: Round) -> Iterator[Finding]:
@@ -68,6 +73,7 @@ class Formula(RoundCheck):
         if not self.rounds.has_claim:
             self._fitting = list(filter(_fits, self._fitting))
             self._telling += [round.number] * (len(set(round.weights) - {0}) >= FEWEST_COUNTS)
+            self._doublings += _adds_models(round)
         yield from ()
 
     def skip(self, round: Round, reason: str) -> None:
@@ -100,6 +106,9 @@ class Formula(RoundCheck):
             if {one.round for one in departures if one.round in self._telling} <= {one.round for one in mistakes}
             else []
         )
+        # Once may be a server whose clients send differences, while the model is still as small as one of those.
+        if self._doublings > 1 and all(one.cause == PREVIOUS_MODEL_ADDED for one in departures):
+            mistakes = departures
         if departures or self.own.error_over_bound:
             laws = (
                 f"was held to the laws of a strategy in {len(held)} replayed round(s)"
@@ -108,12 +117,22 @@ class Formula(RoundCheck):
             )
             audit.laws = f"{place} has an algorithm of its own, and {laws}; no formula was checked"
         if audit.laws and not mistakes:
-            beside = f" (beside {name_of(self.own.strategy)}: {departures[0].message})" if departures else ""
+            beside = f" (compared with {name_of(self.own.strategy)}: {departures[0].message})" if departures else ""
             why = f"it equals no definition that FLTest knows{beside}"
             audit.unchecked.append(Unchecked(what=f"the formula of {place}", why=why, how=_HOW))
         elif not audit.laws:
             audit.inconclusive |= self.own.unjudged
         return [*mistakes, *(one for one in self.own.findings if one.cause == NON_FINITE)]
+
+
+def _adds_models(round: Round) -> bool:
+    if not round.weights.any() or any(reply.status != "ok" for reply in round.replies):
+        return False
+    model, mean, result = (
+        flatten(one, round.layout.floats) for one in (round.model, round.mean(round.shares), round.result)
+    )
+    size = np.linalg.norm(mean)
+    return bool(np.linalg.norm(mean - model) < size / 2 and np.linalg.norm(result - model - mean) < size / 1000)
 
 
 def _fits(aggregates: Aggregates) -> bool:

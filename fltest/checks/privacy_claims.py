@@ -38,7 +38,7 @@ class PrivacyClaims(ClientCheck):
             if claim := call.entry.claim:
                 by_place[claim.place].append(_judge(call, claim))
         for place, verdicts in by_place.items():
-            order = ["FAIL", "INCONCLUSIVE", "PASS"]
+            order = ["FAIL", "INCONCLUSIVE", "PASS", "SKIP"]
             worst = min(verdicts, key=lambda one: (order.index(one.status), one.warning is not None))
             yield worst.model_copy(update={"name": f"{place.rpartition(', ')[2]} does what it claims"})
 
@@ -58,10 +58,14 @@ def _judge(call: Call, claim: Claim) -> Verdict:
     errors = np.concatenate(
         [2 * np.spacing(np.nan_to_num(one, posinf=0)).ravel() for one in magnitudes], dtype=np.float64
     )
+    if claim.may_only_watch and not claim.adds_noise and np.array_equal(before, after):
+        return Verdict.not_made("it leaves the reply as it is, and its code may only watch the norm")
     if claim.adds_noise:
         return _judge_noise(call, claim, before, after, math.sqrt(np.mean(errors**2)))
     if claim.element_limit is not None:
         limit, sizes, what = claim.element_limit, [np.abs(one).max() for one in (before, after)], "largest value"
+    elif claim.clip_norm is not None and claim.is_per_tensor:
+        limit, sizes, what = claim.clip_norm, [max(map(np.linalg.norm, one)) for one in updates], "largest tensor norm"
     elif claim.clip_norm is not None:
         limit, sizes, what = claim.clip_norm, [np.linalg.norm(one) for one in (before, after)], "norm"
     else:
@@ -98,7 +102,11 @@ def _judge_noise(call: Call, claim: Claim, before: np.ndarray, after: np.ndarray
     if not any(one * low - rounding <= found <= one * high + rounding for one in meanings):
         message = f"its noise has the deviation {found:.4g}, and it claims {sigma:.4g}"
         return failure(call, WRONG_NOISE, message)
-    if claim.clip_norm is not None and along > claim.clip_norm * (1 + 1e-4) + SIGMAS * (max(meanings) + rounding):
+    if (
+        claim.clip_norm is not None
+        and not claim.is_per_tensor
+        and along > claim.clip_norm * (1 + 1e-4) + SIGMAS * (max(meanings) + rounding)
+    ):
         message = f"under its noise lies an update of norm {along:.4g}, beyond its {claim.clip_norm:.4g}"
         return failure(call, NOT_CLIPPED, message)
     is_hidden = claim.clip_norm is not None and length < claim.clip_norm + SIGMAS * max(meanings)

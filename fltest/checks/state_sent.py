@@ -52,7 +52,7 @@ def _check_state_sent(prober: Prober, calls: Sequence[Call]) -> Verdict:
     if not seen.trained.batches:
         if library := seen.other_library:
             return Verdict.cannot_tell(f"no torch module was trained, and FLTest cannot look inside {library}")
-        return Verdict.not_made("no torch module was trained, so there are no tensors but those sent")
+        return Verdict.not_made("no torch module was trained, and only there can FLTest see tensors that are not sent")
     changed = [tensor for tensor in seen.tensors if tensor.has_changed]
     unsent = [tensor for tensor in changed if not _is_among(tensor, answer.arrays.values())]
     if len(unsent) == len(changed):

@@ -54,7 +54,9 @@ def _check_update_sent(calls: Sequence[Call], observation: Observation) -> Verdi
     if len(idle) < len(calls):
         names = ", ".join(dict.fromkeys(str(call.client) for call in idle))
         warning = f"client {names} sent back the model that it received" if idle else None
-        return Verdict.holds(f"{len(calls) - len(idle)} of {len(calls)} replies hold an update", warning=warning)
+        return Verdict.holds(
+            f"{len(calls) - len(idle)} of {len(calls)} replies of the first rounds hold an update", warning=warning
+        )
     fix = ""
     if any(tensor.has_changed and tensor.is_parameter for tensor in observation.tensors):
         fix = "; training did change the model, so read its weights after training, and send those"

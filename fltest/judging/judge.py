@@ -117,7 +117,8 @@ class Judge:
             seen = {(one.round, one.cause) for one in findings if one.stage == "aggregation"}
             own = (one for one in check.report(audit) if (one.round, one.cause) not in seen)
             findings += (_with_place(one, check.rounds.server.place) for one in own)
-        for finding in sorted(findings, key=lambda finding: finding.round):
+        # A known mistake says more than the law that it breaks.
+        for finding in sorted(findings, key=lambda one: (one.round, not (audit.laws and one.reproduced))):
             audit.add(finding)
         audit.inconclusive = dict(sorted((audit.inconclusive | self._unjudged).items()))
         audit.warnings, audit.notes = (list(dict.fromkeys(texts)) for texts in (audit.warnings, audit.notes))

@@ -192,7 +192,8 @@ def describe(finding: Finding) -> list[str]:
         named = "" if clients == list(range(len(clients))) else f"for clients {_first(list(map(str, clients)))}: "
         lines.append(f"{named}expected {_weights(expected, digits)}, found {_weights(found, digits)}")
     if finding.error is not None:
-        lines.append(f"{finding.tensor} is off by {finding.error:.2g} (bound {finding.bound:.2g})")
+        tensor = f"tensor {finding.tensor}" if str(finding.tensor).isdecimal() else finding.tensor
+        lines.append(f"{tensor} is off by {finding.error:.2g} (bound {finding.bound:.2g})")
     return lines
 
 

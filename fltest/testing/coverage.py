@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fltest.judging.outcomes import divergence
-from fltest.records.findings import Unchecked
+from fltest.records.findings import Audit, Unchecked
 from fltest.records.reports import Coverage, Outcome, RunResult
 from fltest.testing.verdict import check_name
 
@@ -27,17 +27,20 @@ def coverage_of(outcomes: Sequence[Outcome], runs: Sequence[RunResult]) -> Cover
     whats: dict[tuple[str, str | None], dict[str, None]] = {}
     for one in (*found, *_checks_not_made(outcomes)):
         whats.setdefault((one.why, one.how), {})[one.what] = None
-    judged = sum(
-        len(run.history.keys() & run.audit.error_over_bound.keys() - run.audit.inconclusive.keys())
-        for run in runs
-        if run.audit
-    )
     return Coverage(
         rounds=sum(len(run.history) for run in runs) + sum(tally.rounds for tally in tallies),
-        rounds_judged=judged + sum(tally.passed + tally.failed - tally.without_formula for tally in tallies),
+        rounds_judged=sum(map(_rounds_judged, runs))
+        + sum(tally.passed + tally.failed - tally.without_formula for tally in tallies),
         clients=max((audit.clients for audit in audits if audit.clients), default=None),
         unchecked=[Unchecked(what="; ".join(some), why=why, how=how) for (why, how), some in whats.items()],
     )
+
+
+def _rounds_judged(run: RunResult) -> int:
+    """A round that has failed in its aggregation is judged too."""
+    audit = run.audit or Audit()
+    failed = {finding.round for finding in audit.findings if finding.stage == "aggregation"}
+    return len(run.history.keys() & (audit.error_over_bound.keys() - audit.inconclusive.keys() | failed))
 
 
 def _checks_not_made(outcomes: Sequence[Outcome]) -> Iterator[Unchecked]:

@@ -81,6 +81,8 @@ class Claim(Entry):
     element_limit: float | None = None
     deviation: float | None = None
     is_exact: bool = False
+    is_per_tensor: bool = False  # the norm is that of each tensor
+    may_only_watch: bool = False  # its code reads the norm, and shows no sign of scaling anything to it
 
 
 class CallEntry(Entry):

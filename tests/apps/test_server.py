@@ -43,7 +43,7 @@ def test_the_definition_is_read_from_the_strategy(strategy, text, name, causes):
     ("text", "said"),
     [
         ("Checkpointing()", "it equals fedavg"),
-        ("Rule(lambda t, c, p: t.mean(0))", "it equals no definition that FLTest knows (beside fedavg: "),
+        ("Rule(lambda t, c, p: t.mean(0))", "it equals no definition that FLTest knows (compared with fedavg: "),
         ("Rule(lambda t, c, p: mean(t, c) + np.float32(np.random.normal(0, 0.01, p.shape)))", "result is random"),
         ("Loop()", "it equals fedavg"),
     ],
@@ -127,7 +127,7 @@ def test_a_strategy_may_use_up_its_replies(app):
     assert failures(app(NUMPY_APP, edits, run_config={"strategy": "Rule(mean)"})) == []
 
 
-@pytest.mark.parametrize(("order", "causes"), [("list", []), ("sorted", ["order_dependent", "counts_mispaired"])])
+@pytest.mark.parametrize(("order", "causes"), [("list", []), ("sorted", ["counts_mispaired", "order_dependent"])])
 def test_a_legacy_strategy_is_replayed_too(app, order, causes):
     mine = f"""
 from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays

@@ -11,7 +11,7 @@ from fltest.trace.memory import MemoryTrace
 
 START = {"w": np.ones(400)}
 OWN_DATA = "each client has its own data"
-STD, NOISE_STD = 0.25, 0.1
+STD, NOISE_STD, CLIP_NORM = 0.25, 0.1, 2.0
 
 
 class Sites:
@@ -104,6 +104,9 @@ def test_without_a_replay_only_what_the_trace_shows_is_judged():
     [
         ({"clips": True, "clip_norm": 1.0}, lambda step: step / np.linalg.norm(step), ("PASS", None)),
         ({"clips": True, "clip_norm": 1.0}, lambda step: step / 2, ("FAIL", "not_clipped")),
+        ({"clips": True, "clip_norm": 1.0}, lambda step: step, ("FAIL", "not_clipped")),
+        ({"clips": True, "clip_norm": 1.0, "may_only_watch": True}, lambda step: step, ("SKIP", None)),
+        ({"clips": True, "clip_norm": 1.0, "may_only_watch": True}, lambda step: step * 2, ("FAIL", "not_clipped")),
         ({"clips": True}, lambda step: step, ("INCONCLUSIVE", None)),
         ({"adds_noise": True, "deviation": 0.1}, lambda step: step + 0.1 * step[::-1], ("PASS", None)),
         ({"adds_noise": True, "deviation": 0.2}, lambda step: step + 0.1 * step[::-1], ("FAIL", "wrong_noise")),
@@ -128,10 +131,6 @@ def noise_level_mod(reply):
     return reply, NOISE_STD
 
 
-def log_noise(reply):
-    print(np.random.normal(0, NOISE_STD))
-
-
 def _perturbed(reply):
     return reply + np.random.normal(0, 1)
 
@@ -141,12 +140,33 @@ def noise_mod(reply):
 
 
 def private_mod(reply):
-    return [one + np.random.normal(0, NOISE_STD) for one in reply], NOISE_STD
+    return [one + np.random.normal(0, NOISE_STD) for one in reply]
 
 
 @pytest.mark.parametrize(
     ("mod", "claims_noise"),
-    [(scale_mod, False), (noise_level_mod, False), (log_noise, False), (noise_mod, True), (private_mod, True)],
+    [(scale_mod, False), (noise_level_mod, False), (noise_mod, True), (private_mod, True)],
 )
 def test_a_name_alone_claims_no_noise(mod, claims_noise):
     assert bool((claim := claim_of(mod, {})) and claim.adds_noise) == claims_noise
+
+
+def clip_stats_mod(update):
+    print(np.linalg.norm(update) > CLIP_NORM, np.linalg.norm(update) / CLIP_NORM)
+
+
+def dp_and_log_mod(update):
+    return [one * min(1, CLIP_NORM / np.linalg.norm(update)) for one in update]
+
+
+def per_layer_mod(update):
+    return dp_and_log_mod(update)
+
+
+@pytest.mark.parametrize(
+    ("mod", "may_only_watch", "is_per_tensor"),
+    [(clip_stats_mod, True, False), (dp_and_log_mod, False, False), (per_layer_mod, False, True)],
+)
+def test_a_norm_is_found_wherever_the_code_uses_it(mod, may_only_watch, is_per_tensor):
+    claim = claim_of(mod, {})
+    assert (claim.clip_norm, claim.may_only_watch, claim.is_per_tensor) == (CLIP_NORM, may_only_watch, is_per_tensor)

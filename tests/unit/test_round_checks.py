@@ -17,14 +17,16 @@ def mean(models, counts, model=None):
     return np.average(models, axis=0, weights=counts)
 
 
-def federate(rule=mean, *, server=None, start=1.0, counts=COUNTS, deliver=None, call=None, after=None, **header):
+def federate(
+    rule=mean, *, server=None, start=1.0, counts=COUNTS, deliver=None, call=None, after=None, train=np.copy, **header
+):
     """Three rounds. `deliver` chooses what a client gets, `call` changes its entry, and `after` adds to the round."""
     rng, trace = np.random.default_rng(0), MemoryTrace()
     history = [start * rng.normal(size=40)]
     header = {"clients": list(range(len(counts))), "settings": {"lr": 0.1}, "server": server or Server(), **header}
     trace.start(Header(dtypes={"w": "float64"}, **header), {"w": history[0]})
     for round in (1, 2, 3):
-        sent = [history[-1] + rng.normal(0, 0.1, 40) for _ in counts]
+        sent = [train(history[-1]) + rng.normal(0, 0.1, 40) for _ in counts]
         for client, count in enumerate(counts):
             entry = {"client": client, "weight": count, "told": {"round": round, "lr": 0.1}}
             given = deliver(history, client) if deliver else history[-1]
@@ -143,6 +145,16 @@ def test_an_algorithm_of_its_own_is_neither_a_failure_nor_a_checked_formula(rule
     audit = audit_of(federate(rule, server=UNKNOWN, counts=counts), lambda: rule)
     assert (audit.findings, audit.error_over_bound) == ([], {})
     assert [one.what for one in audit.unchecked] == ["the formula of Mine"]
+
+
+def test_models_that_are_added_as_if_they_were_updates_fail_and_real_updates_do_not():
+    def adding(models, counts, model):
+        return model + mean(models, counts)
+
+    assert first(audit_of(federate(adding, server=UNKNOWN))) == (1, "aggregation", "previous_model_added")
+    for start in (0.0, 1.0):
+        steady = federate(adding, server=UNKNOWN, start=start, train=lambda model: np.ones(40))
+        assert audit_of(steady).findings == []
 
 
 def test_a_server_without_a_definition_is_judged_by_the_one_that_it_equals():

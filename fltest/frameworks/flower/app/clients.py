@@ -249,8 +249,8 @@ def _claim(mod: Any, settings: dict[str, Any]) -> Claim | None:
     return Claim(
         place=place_of(mod),
         clips=True,
-        adds_noise=deviation > 0,
-        clip_norm=mod.clipping_norm,
-        deviation=deviation,
+        adds_noise=bool(deviation > 0),
+        clip_norm=float(mod.clipping_norm),
+        deviation=float(deviation),
         is_exact=True,
     )

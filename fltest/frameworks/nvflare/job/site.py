@@ -150,7 +150,7 @@ class SiteRecorder(FLComponent):
 def _claim(privacy_filter: Any) -> Claim | None:
     names, place = {parent.__name__ for parent in type(privacy_filter).__mro__}, place_of(privacy_filter)
     if "PercentilePrivacy" in names:
-        return Claim(place=place, clips=True, element_limit=privacy_filter.gamma, is_exact=True)
+        return Claim(place=place, clips=True, element_limit=float(privacy_filter.gamma), is_exact=True)
     if "SVTPrivacy" in names:  # its noise lies only on the elements that it selects
         return Claim(place=place, adds_noise=True, is_exact=True)
     return claim_of(privacy_filter, {})
