@@ -22,6 +22,7 @@ from fltest.trace.format import END_FILE, HEADER_FILE, ROUND_PREFIX, Aggregation
 from fltest.trace.trace import LARGEST_HELD, Trace
 
 Content = TypeVar("Content", bound=BaseModel)
+MOST_REMEMBERED = 256
 TENSORS_FOLDER, AGGREGATION_FILE, CALL_PREFIX = "tensors", "aggregation.json", "call_"
 
 
@@ -59,6 +60,7 @@ class FolderTrace(Trace):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._small: dict[str, np.ndarray] = {}  # the last ones read, since every client is given the same model
 
     @cached_property
     def header(self) -> Header:  # type: ignore[override]
@@ -71,7 +73,7 @@ class FolderTrace(Trace):
     def _file_of(self, key: str) -> Path:
         if not re.fullmatch(r"[\w-]+", key):
             raise FLTestError(f"{self.folder} is malformed: '{key}' is no key of a tensor")
-        return self.folder / TENSORS_FOLDER / f"{key}.npy"
+        return self.folder / f"{TENSORS_FOLDER}/{key}.npy"
 
     def put(self, array: np.ndarray) -> str:
         array = np.asarray(array, order="C")
@@ -83,7 +85,16 @@ class FolderTrace(Trace):
         return key
 
     def tensor(self, key: str) -> np.ndarray:
-        require(file := self._file_of(key))
+        if key not in self._small:
+            if (array := self._read(self._file_of(key))).nbytes > LARGEST_HELD:
+                return array
+            if len(self._small) == MOST_REMEMBERED:
+                self._small.clear()
+            self._small[key] = array
+        return self._small[key]
+
+    def _read(self, file: Path) -> np.ndarray:
+        require(file)
         try:
             mode = "c" if file.stat().st_size > 16 * LARGEST_HELD else None  # each map holds a file open
             return checked(np.asarray(np.load(file, mode, allow_pickle=False)), file)  # type: ignore[arg-type]
