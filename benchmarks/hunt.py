@@ -1,11 +1,13 @@
 """The figures of `fltest hunt`: what it finds, how fast, and whether it raises false alarms.
 
-python benchmarks/hunt.py [findings] [planted] [classes] [speed] [share] [alarms]
+python benchmarks/hunt.py [findings] [planted] [classes] [schedulers] [peers] [speed] [share] [alarms]
 """
 
+import itertools
 import json
 import math
 import re
+import subprocess
 import sys
 import tempfile
 from collections import Counter, defaultdict
@@ -16,11 +18,13 @@ from harness import BIN, machine, timed
 
 import fltest
 from fltest.commands.selftest import FAULTS, KNOBS_FOR, PLANTED_IN, planted_cases
+from fltest.config.environments import folder_of
 from fltest.strategies import STRATEGIES
 from fltest.testing.known import known_findings
 
 HERE = Path(__file__).parent
 SEEDS = (1, 2, 3)
+PEERS = ("ring", "random_ring", "swarm", "slow_swarm")
 QUIET_ROUNDS = 100_000
 SPEED_ROUNDS = 3000
 
@@ -82,7 +86,13 @@ def classes(folder: Path) -> bool:
         **{f"ServerFed{name}": ["fedbuff", constant] for name in ("Buffer", "Compass", "CompassMom", "CompassNova")},
     }
     hunts = [("appfl", f"{HERE / 'appfl_classes.py'}:{name}", strategies) for name, strategies in appfl.items()]
-    for framework, name, strategies in [*hunts, ("nvflare", "nvflare.app_common.workflows.cyclic:Cyclic", ["cyclic"])]:
+    hunts += [
+        ("nvflare", "nvflare.app_common.workflows.cyclic:Cyclic", ["cyclic"]),
+        ("flwr_legacy", f"{HERE / 'flower_classes.py'}:FedXgbCyclic", ["cyclic"]),
+        ("fluke", f"{HERE / 'fluke_classes.py'}:Aggregate", ["{name: fedasync, params: {staleness: constant}}"]),
+        *(("fluke", f"{HERE / 'fluke_classes.py'}:{policy}", ["cyclic"]) for policy in ("Last", "Random")),
+    ]
+    for framework, name, strategies in hunts:
         flags = [word for strategy in strategies for word in ("--strategy", strategy)]
         (own := folder / name.rpartition(":")[2]).mkdir()  # another class's report would get another name
         report, _ = hunted(own, "--framework", framework, "--implementation", name, *flags)
@@ -90,6 +100,24 @@ def classes(folder: Path) -> bool:
         for one in failures(report):
             script = "" if "reproducer" in one["evidence"] else " (no reproducer)"
             print(f"  {one['name'].rpartition(':' + name.rpartition(':')[2])[2]}{script}")
+    return True
+
+
+def schedulers(folder: Path) -> bool:
+    """Hunt APPFL's schedulers that follow the clock."""
+    subprocess.run([folder_of("appfl") / "bin" / "python", HERE / "appfl_schedulers.py"], cwd=folder, check=True)
+    return True
+
+
+def peers(folder: Path) -> bool:
+    """Audit NVFlare's swarm and its ring among the sites, on its simulator and with replies that are made up."""
+    for seed, (kind, transfer) in enumerate(itertools.product(PEERS, ("FULL", "DIFF"))):
+        command = [sys.executable, "job.py", kind, transfer, str(seed)]
+        strategy = "cyclic" if kind.endswith("ring") else "fedavg"
+        result = fltest.audit(HERE / "peer_job", command=command, strategy=strategy, output=folder / str(seed))
+        print(f"{kind}, {transfer}: {len(result.runs[0].audit.error_over_bound)} rounds judged")
+        for failure in result.failures:
+            print(f"  {failure.detail.splitlines()[0]}")
     return True
 
 
@@ -150,7 +178,7 @@ if __name__ == "__main__":
     print(machine())
     parts = [
         part
-        for part in (findings, planted, classes, speed, share, alarms)
+        for part in (findings, planted, classes, schedulers, peers, speed, share, alarms)
         if part.__name__ in (sys.argv[1:] or [part.__name__])
     ]
     with tempfile.TemporaryDirectory() as scratch:

@@ -34,7 +34,8 @@ def shrink(spec: RunSpec, scratch: Path, example: Example) -> Example:
         return example
     scenario = replace(example.trial.scenario, rounds=example.trial.scenario.rounds[: example.symptom.round])
     example = _failing(spec, scratch, replace(scenario, is_serialised=False), example) or example
-    for step in (_tensors, _clients, _elements, _counts, _numbers):
+    is_late = scenario.strategy.definition(spec.base_dir).timing == "asynchronous"
+    for step in (*[_staleness] * is_late, _tensors, _clients, _elements, _counts, _numbers):
         example = _shrunk_by(spec, scratch, example, *step(spec, example.trial.scenario))
     return example
 
@@ -98,6 +99,16 @@ def _with_arrays(scenario: Scenario, initial: Weights, change: Callable[[str, np
         return update._replace(arrays={key: change(key, one) for key, one in update.arrays.items() if key in initial})
 
     return replace(scenario, initial=initial, rounds=[list(map(changed, round)) for round in scenario.rounds])
+
+
+def _staleness(spec: RunSpec, scenario: Scenario) -> Step:
+    """Replies that are less late, which then need fewer steps before them."""
+
+    def apply(whole: Scenario, most: int) -> Scenario:
+        rounds = [[u._replace(staleness=min(u.staleness, most)) for u in some] for some in whole.rounds]
+        return replace(whole, rounds=rounds)
+
+    return st.integers(0, max(update.staleness for update in _updates(scenario))), apply
 
 
 def _tensors(spec: RunSpec, scenario: Scenario) -> Step:

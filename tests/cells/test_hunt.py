@@ -163,3 +163,8 @@ def test_a_planted_fault_is_named_and_its_arrays_kept(hunt, framework, fault, ca
     outcome = by_cause(hunt("--framework", f"{PLANTED_IN[framework]}:{fault}", "--rounds", 60))[cause]
     assert "no reproducer: " in outcome.detail
     assert (tmp_path / outcome.evidence["arrays"] / "new_global.safetensors").exists()
+
+
+def test_a_fault_that_needs_a_stale_reply_shrinks_to_one_that_is_a_step_late(hunt):
+    outcomes = hunt("--framework", f"{PLANTED_IN['nvflare']}:discount_left_out", "--strategy", "fedbuff")
+    assert "2 round(s)" in by_cause(outcomes)["staleness_ignored"].detail
