@@ -44,7 +44,7 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/python -c 'from fltest.reporting.catalogue import manual_page; print(manual_page(), end="")' > docs/causes.md
+	$(BIN)/python docs/generate.py
 	$(BIN)/snakefmt Snakefile workflow/rules
 
 docs: install

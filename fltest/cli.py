@@ -94,6 +94,11 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--delays", help="how much the nodes' speeds differ, for a server that pulls (default: 0.5)")
     audit.add_argument("--timeout", help="seconds after which the app is stopped and fails (default: 7200)")
     audit.add_argument("--keep-trace", action="store_true", help="keep the app's whole trace")
+    replay = add("replay", "replay:replay", "run an app's failing call or aggregation again, for a debugger")
+    replay.add_argument("folder", help="the audit's folder, as a failure prints it")
+    replay.add_argument("cause", nargs="?", help="the failure's cause, or `crash` (default: the first)")
+    replay.add_argument("--pdb", action="store_true", help="stop at the failing code's first line, or at its error")
+    replay.add_argument("--from-start", action="store_true", help="make all earlier calls too, and use no recorded one")
     hunt = add("hunt", "hunt:hunt", "fuzz strategies with synthetic rounds, and write reproducers", caching, strict)
     hunt.add_argument("--framework", action="append", help="may be repeated (default: every installed backend)")
     hunt.add_argument(

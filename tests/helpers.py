@@ -106,11 +106,12 @@ def remarks(record):
     )
 
 
-def command(folder, *words, program="fltest", env=None):
+def command(folder, *words, program="fltest", env=None, typed=""):
     return subprocess.run(
         [BIN / program, *map(str, words)],
         cwd=folder,
         env={**os.environ, **(env or {})},
+        input=typed,
         capture_output=True,
         text=True,
         timeout=500,

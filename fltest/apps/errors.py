@@ -8,7 +8,7 @@ import re
 import signal
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -25,12 +25,16 @@ APP_VARIABLE = "FLTEST_APP"  # the app's folder, for all processes of its cell
 STACKS_FILE = "stacks.txt"
 MISSING_PACKAGE = "install it, or name the app's own environment with --python (`python:` in a config)"
 CUT_ON_PURPOSE = "FLTest cut the connection on purpose, so that its made-up inputs reach no service"
+ON_ERROR: list[Callable[[BaseException, Callable[[], None]], None]] = []  # each gets an error, and what notes it
 _NO_CONNECTION = re.compile(
     r"Network is unreachable|endpoint is not connected|in name resolution|Name or service not known|BrokenProcessPool"
 )
 _JOB_FILE = re.compile(r"/(?:job|workspace)/.*?/custom/(.+)$")  # NVFlare runs a copy of a job's code
 _FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
 _FLTEST = f"{Path(__file__).parents[1]}/"
+_HOOKS = (f"{_FLTEST}apps/hooks/", f"{_FLTEST}apps/loops/")
+# The names under which a hook calls what the app has asked for. An error on such a line is the app's own.
+_PASSES_ON = re.compile(r"(?<![\w.])(original|method|function|func|build|iterate|fetch|get|copy|data\.__set__)\(")
 # NVFlare reports a failed import under several types of its own, and often only in its log.
 _LACKS_PACKAGE = re.compile(
     r"No module named '[^']+'|cannot import name .* \(.*-packages/.*\)|\w*OptionalImportError.*"
@@ -113,7 +117,7 @@ def describe_error(error: BaseException) -> str:
         text += "; it asks at a prompt, so pipe the answers into fltest, as in `echo yes | fltest audit …`"
     if is_cut_off() and _NO_CONNECTION.search("".join(traceback.format_exception(error))):
         text += f"; {CUT_ON_PURPOSE}"
-    if frame := _frame_of_judge(error):
+    if frame := _frame_of_fltest(error):
         return f"FLTest itself failed, in {frame.filename.removeprefix(_FLTEST)}, line {frame.lineno}: {text}"
     innermost = traceback.extract_tb(error.__traceback__)[-1:]
     if innermost and innermost[0].filename.startswith(_FLTEST):
@@ -121,16 +125,20 @@ def describe_error(error: BaseException) -> str:
     return ": ".join([*lines[-1:], text])
 
 
-def _frame_of_judge(error: BaseException) -> traceback.FrameSummary | None:
-    """Return where FLTest's own judging has raised the error, unless the user's code is further inside."""
+def _frame_of_fltest(error: BaseException) -> traceback.FrameSummary | None:
+    """Return where FLTest's own judging or hooks have raised the error, unless the user's code is further inside."""
     frames = [
         one
         for one in traceback.extract_tb(error.__traceback__)
         if not is_installed(one.filename) or one.filename.startswith(_FLTEST)
     ]
+    if not frames or not frames[-1].filename.startswith(_FLTEST) or isinstance(error, FLTestError | OSError):
+        return None
     is_judging = any(one.filename.startswith(f"{_FLTEST}judging/") for one in frames)
-    is_ours = is_judging and frames[-1].filename.startswith(_FLTEST) and not isinstance(error, FLTestError | OSError)
-    return frames[-1] if is_ours else None
+    last_of_app = max((at for at, one in enumerate(frames) if not one.filename.startswith(_FLTEST)), default=None)
+    is_hooked = last_of_app is not None and any(one.filename.startswith(_HOOKS) for one in frames[last_of_app:])
+    is_of_hook = is_hooked and isinstance(error, Exception) and not _PASSES_ON.search(frames[-1].line or "")
+    return frames[-1] if is_judging or is_of_hook else None
 
 
 def _lacks_package(error: BaseException | None) -> bool:
@@ -147,8 +155,12 @@ def _asks_for_input(error: BaseException) -> bool:
 def note_error(status: CellStatus, error: BaseException, who: str = "") -> None:
     """End the cell with this exception. `who` is the client that raised it, if one did."""
     cannot_run = getattr(error, "cannot_run", False) or _lacks_package(error) or _asks_for_input(error)
-    cannot_run = cannot_run or _frame_of_judge(error) is not None
-    status.add_error(": ".join(filter(None, [who, describe_error(error)])), cannot_run=cannot_run)
+    cannot_run = cannot_run or _frame_of_fltest(error) is not None
+    message = ": ".join(filter(None, [who, describe_error(error)]))
+    note = functools.partial(status.add_error, message, cannot_run=cannot_run)
+    for listener in ON_ERROR:
+        listener(error, note)
+    note()
 
 
 def last_logged_error(logs: Iterable[Path]) -> FLTestError | None:

@@ -9,6 +9,7 @@ from multiprocessing import Pipe
 from typing import Any, NoReturn, TypeVar
 
 from fltest._base.errors import FLTestError
+from fltest.apps.debugging import allow_breakpoints
 from fltest.apps.errors import describe_error
 from fltest.apps.watching import OTHER_LIBRARIES
 from fltest.checks._replay import ReplayError
@@ -57,6 +58,7 @@ class Fork:
             self._writer.close()
         elif is_replay:
             try:
+                allow_breakpoints(are_allowed=False)
                 trials.isolate_fork([self._writer.fileno()], beside_threads=has_threads)
             except BaseException as error:
                 self.answer(None, describe_error(error))

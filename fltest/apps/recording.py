@@ -17,6 +17,7 @@ from fltest._base.arrays import Weights, digest, float_names, named_like
 from fltest._base.errors import CannotRunError
 from fltest._base.mapped import spilled
 from fltest._base.rounds import ClientId, Reply
+from fltest.apps import debugging
 from fltest.apps.forking import patience, replay_in_fork
 from fltest.apps.randomness import fixed_entropy, seed_globals
 from fltest.checks._replay import PROBED_ROUNDS, Answer, Numbers, Replayed
@@ -24,6 +25,8 @@ from fltest.config.job import Job
 from fltest.federation.status import CellStatus
 from fltest.judging.judge import Judge
 from fltest.records.cells import ARRAYS_FOLDER, KEPT_FOLDER, TRACE_FOLDER, Metrics
+from fltest.records.findings import Finding
+from fltest.records.replays import INPUTS_FOLDER
 from fltest.trace.arrays import write_failing_round
 from fltest.trace.folder import FolderTrace
 from fltest.trace.format import EXTRAS, MODEL, CallEntry, Claim, Definition, Header, Server
@@ -59,6 +62,8 @@ class RoundRecorder:
         self._metrics: Metrics = {}
         self._probed_rounds = set(range(PROBED_ROUNDS + 1))  # they stay in the trace
         self._has_kept_arrays = False
+        self.inputs = scratch / INPUTS_FOLDER  # of the failures, for `fltest replay`
+        self.first_findings: list[Finding] = []  # of each cause, so far
 
     def add_own_call(self, round: int, entry: CallEntry, given: Message, answer: Answer) -> str:
         """Record what a client's own code was given and gave back, inside its mods. Return the call's id."""
@@ -149,6 +154,7 @@ class RoundRecorder:
         if again and self._job.audit:
             judge.replay(trace.round(self.number, self._before), partial(self._replay, again), server)
         judge.seconds += time.perf_counter() - start
+        debugging.note_aggregation(self.number)
 
     def _require_room(self, replies: Sequence[Weights]) -> None:
         """The first replies show how much disk the audit takes, so a long run does not end for lack of it."""
@@ -222,6 +228,7 @@ class RoundRecorder:
         total = sum(float(model[name][np.isfinite(model[name])].sum(dtype=np.float64)) for name in float_names(model))
         self._metrics = {"weights_digest": digest(model) if result else "not seen", "gm_weight_sum": total}
         self._save(judge)
+        debugging.note_end(self.number - 1, is_evaluated=False)
 
     def evaluation(self, answers: Sequence[tuple[ClientId, Answer]], reported: Numbers, place: str) -> None:
         """Record the clients' evaluation of the last round's model, and what the code at `place` reports of it."""
@@ -237,7 +244,9 @@ class RoundRecorder:
             if names := [name for name in reported if re.search(pattern, name, re.IGNORECASE)]:
                 self._metrics[usual] = float(reported[min(names, key=lambda name: ("train" in name, len(name)))])
         self._save(self._judge)
+        debugging.note_end(number, is_evaluated=True)
 
     def _save(self, judge: Judge) -> None:
         self._status.add_round(self.number - 1, self._metrics)
-        self._status.save_audit(judge.audit())
+        self._status.save_audit(audit := judge.audit())
+        self.first_findings = audit.first_findings

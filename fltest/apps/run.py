@@ -32,7 +32,7 @@ def run_app(job: Job, app: App, scratch: Path) -> None:
         preload_torch()
     if app.framework == PLAIN and (command := command_of(job.spec, app)).is_module:  # it may be installed here
         app = app._replace(framework=framework_of_module(command.target, app.folder, *map(Path, sys.path)))
-    clients: Clients | ReplayError | None = _runner(app.framework).run(job, app, scratch)
+    clients: Clients | None = _runner(app.framework).run(job, app, scratch)
     if clients is None:  # a script that could not be followed, whose audit says why
         return
     if not status.history():
@@ -42,16 +42,16 @@ def run_app(job: Job, app: App, scratch: Path) -> None:
         start, audit = time.perf_counter(), status.audit()
         if allows_made_up_inputs():
             end_real_run()
-        else:
-            clients = ReplayError(NO_PROTECTION)
+        probed = clients if allows_made_up_inputs() else ReplayError(NO_PROTECTION)
         trace, is_stated = FolderTrace(scratch / TRACE_FOLDER), job.spec.launch.epsilon is not None
-        verdicts = judge_clients(trace, clients, audit, is_privacy_stated=is_stated, on_check=status.begin_check)
+        verdicts = judge_clients(trace, probed, audit, is_privacy_stated=is_stated, on_check=status.begin_check)
         for place, verdict in enumerate(verdicts):
             audit.checks.insert(place, verdict)
             if verdict.finding:  # so that it is shown at once, and outlasts a timeout
                 status.save_audit(audit)
         audit.seconds += time.perf_counter() - start
         status.save_audit(audit)
+        clients.keep_inputs(audit.first_findings)
 
 
 def _runner(framework: str) -> Any:

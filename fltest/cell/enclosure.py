@@ -36,7 +36,7 @@ def _masked(value: Any, secrets: list[str], *, is_text: bool = False) -> Any:
 class Enclosure:
     """The supervisor holds it as a context, and the cell's worker calls `enter` before any code of the user's runs."""
 
-    def __init__(self, job: Job, folder: Path, scratch: Path) -> None:
+    def __init__(self, job: Job, folder: Path, scratch: Path, *, masks_output: bool = True) -> None:
         spec = job.spec
         self._job, self._folder, self._scratch = job, folder, scratch
         self.app = app_of(spec) if spec.app else None
@@ -64,7 +64,7 @@ class Enclosure:
         self._earlier = self._take_earlier_inputs() if self._reads else None
         uses = {*(USES if self._reads else ()), *(self.protection.uses_to_observe if self.protection else ())}
         self._monitor = Monitor(uses, self._observe) if uses else None
-        self._output = MaskedOutput(self._secrets) if self.app else None
+        self._output = MaskedOutput(self._secrets) if self.app and masks_output else None
 
     def _take_earlier_inputs(self) -> Inputs | None:
         """A checkpoint is good only while all that its attempt read is unchanged."""

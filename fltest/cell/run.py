@@ -1,6 +1,7 @@
 """One cell from start to record."""
 
 import contextlib
+import json
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 from fltest._base import usercode
 from fltest._base.errors import INTERRUPTED, CannotRunError, plain_message
 from fltest._base.files import write_atomically
+from fltest.apps.debugging import attach_editor, focus
 from fltest.apps.errors import ask_for_stacks, dumped_line, note_error
 from fltest.cell.edits import edited_file
 from fltest.cell.enclosure import Enclosure
@@ -40,6 +42,7 @@ from fltest.records.cells import (
 )
 from fltest.records.findings import Finding
 from fltest.records.mishaps import FILES_EDITED, mishap_in
+from fltest.records.replays import INPUTS_FOLDER, SECRETS_FILE, inputs_folder, keep_inputs
 from fltest.records.stored import with_checksum
 from fltest.trace.folder import FolderTrace, round_folder
 
@@ -80,7 +83,17 @@ def _run(folder: Path, scratches: contextlib.ExitStack, lifeline: Any) -> tuple[
     record = enclosure.completed(_record(job, scratch, status, error, time.perf_counter() - start))
     if job.keep_trace and (trace := scratch / KEPT_FOLDER / TRACE_FOLDER).exists():
         FolderTrace(trace).finish(record.error if error else None)  # the record's has no secret in it
+    if job.spec.app and not job.is_replay:
+        _keep_inputs(job, record, scratch / INPUTS_FOLDER)
     return record, scratch
+
+
+def _keep_inputs(job: Job, record: CellRecord, inputs: Path) -> None:
+    """Without them a replay runs the app from its start, so a home that cannot be written is no error."""
+    with contextlib.suppress(OSError):
+        if job.secrets_file and (record.error or (record.audit and record.audit.findings_with_checks)):
+            write_atomically(inputs / SECRETS_FILE, json.dumps(job.spec.secrets))
+        keep_inputs(inputs, inputs_folder(record.run_id, job.spec.base_dir))
 
 
 def _supervise(
@@ -92,7 +105,7 @@ def _supervise(
         return supervise(
             partial(_work, job, folder, scratch, status, enclosure), status, spec.timeout, lifeline, progress
         )
-    work = partial(_work_on_app, job, scratch, status, enclosure)
+    work = partial(work_on_app, job, scratch, status, enclosure)
     error = supervise(work, status, spec.timeout, lifeline, progress, ask_for_stacks)
     return f"{line}: {error}" if error and (line := dumped_line(scratch)) else error
 
@@ -170,16 +183,19 @@ def _work(job: Job, folder: Path, scratch: Path, status: CellStatus, enclosure: 
             status.add_error(usercode.describe(error, files), cannot_run=isinstance(error, CannotRunError))
 
 
-def _work_on_app(job: Job, scratch: Path, status: CellStatus, enclosure: Enclosure) -> None:
+def work_on_app(job: Job, scratch: Path, status: CellStatus, enclosure: Enclosure) -> None:
+    """Run an app in this process, which is the cell's worker."""
     try:
         enter_app_sandbox(scratch)
         enclosure.enter()
+        attach_editor()
         from fltest.apps.run import run_app
 
         assert enclosure.app
         run_app(job, enclosure.app, scratch)
     except BaseException as error:
-        traceback.print_exc()
+        if not focus():  # which shows the error itself
+            traceback.print_exc()
         note_error(status, error)
 
 

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from fltest.records.replays import FOCUS_VARIABLE
+
 # Some are read at import, so they are set before a warm process starts too.
 ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -35,6 +37,8 @@ def make_scratch() -> Path:
 def enter_app_sandbox(scratch: Path) -> None:
     """An app keeps the user's home, where its datasets are cached, and chooses its own device."""
     os.environ.update(ENVIRONMENT, FLWR_HOME=str(scratch / ".flwr"), PYTHONDONTWRITEBYTECODE="1")
+    if FOCUS_VARIABLE not in os.environ:
+        os.environ["PYTHONBREAKPOINT"] = "0"  # nobody would see the prompt
     os.environ.pop("PYTHONSAFEPATH", None)  # a script that it starts imports its neighbours
     # The cell's own standard input is its lifeline, on which a prompt would wait for ever.
     os.dup2(int(os.environ.pop(INPUT_VARIABLE, "") or os.open(os.devnull, os.O_RDONLY)), 0)

@@ -74,6 +74,26 @@ def supervise(
         progress.close()
 
 
+def in_foreground(work: Callable[[], None], status: CellStatus, has_ended: Callable[[], bool]) -> str | None:
+    """As `supervise`, for work that has the terminal and may wait at a debugger's prompt for any time."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if (worker := os.fork()) == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _work_and_exit(work, has_own_group=False)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        while True:
+            done, code = os.waitpid(worker, os.WNOHANG)
+            if done or status.error() or has_ended():
+                died = f"the app's process died ({_ending(code)})" if done and code else None
+                return status.error() or (None if has_ended() else died)
+            time.sleep(POLL_SECONDS / 5)
+    finally:
+        _end_descendants(worker)
+
+
 def _how_far(status: CellStatus, began: float) -> str:
     """A cell that is only long must not be called hung, so that word needs finished rounds to compare with."""
     ends, now = [began, *status.round_ends()], time.time()
@@ -87,10 +107,11 @@ def _how_far(status: CellStatus, began: float) -> str:
     return f" in {where}; it was still making progress, so give it more time"
 
 
-def _work_and_exit(work: Callable[[], None]) -> None:
+def _work_and_exit(work: Callable[[], None], *, has_own_group: bool = True) -> None:
     code = 1
     try:
-        os.setpgid(0, 0)
+        if has_own_group:  # only the terminal's own group may read from it
+            os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         work()
         code = 0

@@ -102,6 +102,7 @@ def failure(call: Call, cause: Cause, message: str, place: str | None = None) ->
             cause=cause,
             message=f"{place or f'client {call.client}'}: {message}",
             client=call.client,
+            action=call.entry.action or None,
             place=place,
         )
     )

@@ -9,6 +9,7 @@ import numpy as np
 from fltest._base.arrays import Weights, digest, is_same
 from fltest._base.rounds import ClientId, Reply
 from fltest.checks._observation import Observation, Plant, Stop
+from fltest.records.findings import Finding
 from fltest.trace.format import MODEL, CallEntry, CallKind
 from fltest.trace.trace import Call, Message
 
@@ -152,6 +153,9 @@ class Clients(Protocol):
 
     def reorderings(self) -> Sequence[Reordering]:
         """Return what the server did when replies without a model came in another order, if that was tried."""
+
+    def keep_inputs(self, findings: Sequence[Finding]) -> None:
+        """Store what `fltest replay` needs to make these failures again."""
 
 
 def numbers_in(values: Mapping[str, Any]) -> Numbers:

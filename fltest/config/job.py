@@ -18,6 +18,7 @@ class Job(Record):
     audit: bool
     repeat: bool = False
     keep_trace: bool = False
+    is_replay: bool = False  # for `fltest replay`, which leaves the recorded inputs as they are
     is_cached: bool = True  # a later run may reuse its record, so it notes the files that it reads
     fingerprinted_at: int | None = None  # in nanoseconds since the epoch
     user_files: list[str] = []  # that entered the fingerprint

@@ -92,9 +92,10 @@ class Launcher:
         if warm and warm.process.poll() is None:
             return warm.run(folder)
         seed = REPEAT_HASH_SEED if job.repeat else FIRST_HASH_SEED
+        hiding = ["nice", "-n", "0"] * job.is_replay  # an editor's debugger follows only a command that is Python
         with (folder / LOG_FILE).open("wb") as log:
             return subprocess.call(
-                [*cell_command(job.spec, conda_folder), "--lifeline", folder],
+                [*hiding, *cell_command(job.spec, conda_folder), "--lifeline", folder],
                 stdin=self._lifeline.fileno(),
                 stdout=log,
                 stderr=log,

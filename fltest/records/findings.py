@@ -17,6 +17,7 @@ class Finding(Record):
     cause: str
     message: str
     client: int | str | None = None
+    action: str | None = None  # the type of the message, if it lies in a call of a Flower client
     place: str | None = None  # the user's file and function
     tensor: str | None = None
     error: float | None = None
@@ -25,6 +26,11 @@ class Finding(Record):
     expected_weights: list[float] | None = None
     found_weights: list[float] | None = None
     reproduced: bool = False  # the cause is a known one, and gives the very arrays that were found
+
+    @property
+    def is_of_a_call(self) -> bool:
+        """Whether it lies inside one client, and not in what the server did with that client."""
+        return self.client is not None and self.stage in ("training", "privacy", "client")
 
 
 class Unchecked(Record):
@@ -161,6 +167,11 @@ class Audit(Record):
     def findings_with_checks(self) -> list[Finding]:
         """Those of the rounds, and then those of the `checks`."""
         return [*self.findings, *(check.finding for check in self.checks if check.finding)]
+
+    @property
+    def first_findings(self) -> list[Finding]:
+        """The first of each cause among those."""
+        return list({finding.cause: finding for finding in reversed(self.findings_with_checks)}.values())
 
     def add(self, finding: Finding) -> None:
         """Append a finding."""

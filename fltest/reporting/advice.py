@@ -49,6 +49,14 @@ def reproducer_command(outcome: Outcome, report: Report, runs: Sequence[RunResul
     return _on_config(report, "shrink", "--only", runs[0].run_id)
 
 
+def replay_command(outcome: Outcome, runs: Sequence[RunResult]) -> str | None:
+    """One that runs an app's failing call or aggregation again."""
+    run, cause = runs[0], outcome.evidence["cause"].partition(":")[0]
+    if outcome.test_type not in ("audit", "app") or "app" not in run.params or run.engine == TRACE_ENGINE:
+        return None
+    return shlex.join(["fltest", "replay", f"./{run.folder}" if run.folder[0] == "-" else run.folder, cause])
+
+
 def advice_on(outcome: Outcome, runs: Sequence[RunResult]) -> str:
     """Return the next step, where it is not to run the reproducer: the catalogue's fix, and where the evidence lies."""
     if mishap := next((catalogue().get(run.mishap) for run in runs if run.mishap), None):

@@ -7,19 +7,6 @@ from fltest._base.causes import Cause
 from fltest.checks import known_causes
 
 _DECLARING = ("judging.outcomes", "records.mishaps", "testing.differential", "testing.metamorphic")
-_OPENING = """# Causes
-
-```sh
-fltest explain counts_mispaired
-```
-
-Every failure has a *cause*: a name that stays the same from release to release, and that `testing.expected` takes.
-`fltest explain` prints this list, and `fltest explain CAUSE` one entry.
-A name with `<step>` stands for one cause for each step of a formula.
-
-| Cause | What it means | Why it matters | How to fix it |
-|---|---|---|---|
-"""
 
 
 def catalogue() -> Mapping[str, Cause]:
@@ -37,8 +24,3 @@ def explanation(cause: Cause) -> str:
 def listed() -> list[Cause]:
     """Return the causes in the manual's order, with each family once."""
     return sorted(cause for cause in catalogue().values() if cause.family is None)
-
-
-def manual_page() -> str:
-    """Return docs/causes.md."""
-    return _OPENING + "".join(f"| `{one}` | {one.means} | {one.matters} | {one.fix} |\n" for one in listed())

@@ -10,7 +10,7 @@ from fltest.config.labels import Params, show
 from fltest.config.project import acceptance_of
 from fltest.defenses.masking import ROUNDING, UNMASKED_SUM
 from fltest.records.reports import Coverage, Outcome, Report, RunResult, summarise
-from fltest.reporting.advice import advice_on, reproducer_command
+from fltest.reporting.advice import advice_on, replay_command, reproducer_command
 from fltest.testing.causes import group_causes
 from fltest.testing.coverage import coverage_of
 from fltest.testing.expected import causes_to_accept
@@ -47,11 +47,13 @@ class Failure:
     scope: str
     advice: str
     reproducer: str | None  # a command
+    replay: str | None  # another
     acceptance: str = ""  # the lines of a pyproject.toml that accept it
 
     def steps(self) -> list[str]:
         """Return the lines that say what to do about it."""
-        lines = [f"next: {self.advice}", *([f"reproducer: {self.reproducer}"] if self.reproducer else [])]
+        steps = {"next": self.advice, "reproducer": self.reproducer, "replay": self.replay}
+        lines = [f"{name}: {step}" for name, step in steps.items() if step]
         pasted = [f"    {line}" for line in self.acceptance.splitlines()]
         return [*lines, "to accept it, add this to pyproject.toml:", *pasted] if pasted else lines
 
@@ -152,7 +154,8 @@ class Overview:
         first, runs = outcomes[0], self.runs_of(outcomes[0])
         reproducer = reproducer_command(first, self.report_of(first), runs)
         causes = causes_to_accept(first, runs[0]) if self.report_of(first).kind == "audit" else []
-        return Failure(outcomes, scope_of(common), advice_on(first, runs), reproducer, acceptance_of(causes))
+        advice, replay = advice_on(first, runs), replay_command(first, runs)
+        return Failure(outcomes, scope_of(common), advice, reproducer, replay, acceptance_of(causes))
 
     def runs_of(self, outcome: Outcome) -> list[RunResult]:
         """Those that it judges."""

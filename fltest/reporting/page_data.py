@@ -14,7 +14,7 @@ from fltest.config.project import acceptance_of
 from fltest.judging.outcomes import divergence
 from fltest.records.cells import LOG_FILE, RECONSTRUCTION_FILE
 from fltest.records.reports import TRACE_ENGINE, Outcome, RunResult
-from fltest.reporting.advice import advice_on_divergence, reproducer_command, rerun_command
+from fltest.reporting.advice import advice_on_divergence, replay_command, reproducer_command, rerun_command
 from fltest.reporting.defenses import breach_of, defended_runs
 from fltest.reporting.overview import MARKS, Overview, printable, worst
 from fltest.reporting.problems import Case, Problem
@@ -87,6 +87,7 @@ def _case(overview: Overview, case: Case, numbers: dict[int, int]) -> Data:
         "place": case.part.evidence.get("place"),
         "advice": case.advice,
         "reproducer": reproducer_command(case.outcome, report, runs),
+        "replay": replay_command(case.part, runs),
         "acceptance": acceptance_of([case.part.evidence["cause"]]) if can_be_accepted else None,
     }
 

@@ -259,3 +259,17 @@ def test_a_script_that_is_given_as_an_app_gets_its_command(tmp_path, path):
     (tmp_path / "train.py").write_text(SOURCE)
     done = command(tmp_path, "audit", path)
     assert (done.returncode, "fltest audit -- python train.py" in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("edits", "is_ours"),
+    [
+        ({COPY: f"    __import__('sys').modules['fltest.apps.loops.hooks'].Track = None\n{COPY}"}, True),
+        ({LOAD: "    server.load_state_dict({})\n"}, False),
+        ({"model(rows), labels": "model(rows[:, :3]), labels"}, False),
+    ],
+    ids=["in a hook", "in loading", "in a forward pass"],
+)
+def test_an_error_is_the_scripts_only_if_a_hook_has_just_passed_its_call_on(loop, edits, is_ours):
+    record = loop(edits)
+    assert (record.error.startswith("FLTest itself failed"), record.cannot_run) == (is_ours, is_ours)

@@ -10,7 +10,7 @@ from helpers import ROOT, config_of
 from fltest import ConfigError
 from fltest.cli import main
 from fltest.commands.selftest import FAULTS
-from fltest.reporting.catalogue import catalogue, manual_page
+from fltest.reporting.catalogue import catalogue
 from fltest.testing.known import known_findings
 
 NEW_CHECK = """
@@ -33,10 +33,6 @@ recorder = fltest.Recorder("trace")
 recorder.initial([1.0]), recorder.reply(1, 0, [1.0], [2.0], 1), recorder.aggregate(1, [2.0])
 print(fltest.cli.main(["audit", "trace"]), fltest.cli.main(["explain", "lonely"]))
 """
-
-
-def test_the_manuals_list_is_the_catalogue():
-    assert (ROOT / "docs" / "causes.md").read_text() == manual_page(), "run `make format`"
 
 
 def test_every_entry_is_three_whole_sentences():

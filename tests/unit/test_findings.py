@@ -3,7 +3,7 @@
 import re
 import sys
 import tomllib
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,12 +15,6 @@ from fltest.testing.known import KNOWN_FILE, known_findings
 FINDINGS = known_findings()
 CAUSES = {one.root_cause.id: one.root_cause for one in FINDINGS.values()}
 COUNTS = Counter(cause.verdict for cause in CAUSES.values())
-HEADINGS = {
-    "bug": "Bugs",
-    "hazard": "Hazards",
-    "documented choice": "Documented choices",
-    "unconfirmed bug": "Unconfirmed bugs",
-}
 
 
 def explained_by(cause):
@@ -29,26 +23,6 @@ def explained_by(cause):
 
 def section(name):
     return (ROOT / "docs" / "findings.md").read_text().split(f"\n## {name}\n")[1].split("\n## ")[0]
-
-
-def listing(verdict):
-    """The text that docs/findings.md has for the root causes of one verdict."""
-    by_release = defaultdict(str)
-    for cause in (cause for cause in CAUSES.values() if cause.verdict == verdict):
-        findings = explained_by(cause)
-        places = "; ".join("`{}`, `{}`".format(*place.split(":")) for place in cause.code)
-        lines = [f"- **{cause.summary}** {cause.documented}".strip(), f"  Code: {places}."]
-        lines += [f"  - `{one.id}`{' †' * bool(one.preview)} ({one.where}). {one.effect}" for one in findings]
-        by_release[findings[0].release] += "\n".join(lines) + "\n"
-    return "".join(f"\n### {release}\n\n{text}" for release, text in by_release.items())
-
-
-@pytest.mark.parametrize("verdict", HEADINGS)
-def test_the_page_lists_and_counts_the_root_causes_that_ship(verdict):
-    assert section(HEADINGS[verdict]) == listing(verdict)
-    findings = sum(one.root_cause.verdict == verdict for one in FINDINGS.values())
-    row = rf"^\| \[{HEADINGS[verdict]}\]\(.*\| {COUNTS[verdict]} \| {findings} \|$"
-    assert re.search(row, (ROOT / "docs" / "findings.md").read_text(), re.MULTILINE)
 
 
 def test_the_readme_counts_only_confirmed_root_causes():

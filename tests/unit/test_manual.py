@@ -4,13 +4,12 @@ import importlib
 import re
 import shutil
 
+import generate
 import pytest
-import yaml
 from helpers import EXAMPLES, ROOT
 
 from fltest.attacks import ATTACKS
 from fltest.config.hunts import FEATURES
-from fltest.config.knobs import DEFAULTS, KNOBS, written
 from fltest.config.project import Project
 from fltest.config.schema import json_schema
 from fltest.core.config import load_config
@@ -44,13 +43,14 @@ def test_a_yaml_block_loads(block, tmp_path):
     assert expand_run_specs(load_config(tmp_path / "block.yaml"))
 
 
-def test_the_table_of_keys_is_the_schemas():
-    text, properties = page("configuration.md"), json_schema()["properties"]
-    rows = re.findall(r"^\| `(\w+)`( \*)? \| `(.*)` \| (.*) \|$", text.split("## Other keys")[0], re.MULTILINE)
-    assert [(key, bool(star), yaml.safe_load(default), meaning) for key, star, default, meaning in rows] == [
-        (key, knob.fuzz, written(DEFAULTS[key]), properties[key]["description"]) for key, knob in KNOBS.items()
-    ]
-    assert [key for key in properties if f"`{key}`" not in text] == []
+@pytest.mark.parametrize("name", ["causes.md", "commands.md", "configuration.md", "findings.md"])
+def test_the_generated_tables_are_the_codes(name):
+    emptied = re.sub(r"(<!-- generated: .*? -->\n).*?(?=<!-- end)", r"\1", page(name), flags=re.DOTALL)
+    assert emptied != page(name) == generate.filled(emptied), "run `make format`"
+
+
+def test_every_key_of_a_config_is_documented():
+    assert [key for key in json_schema()["properties"] if f"`{key}`" not in page("configuration.md")] == []
 
 
 @pytest.mark.parametrize(

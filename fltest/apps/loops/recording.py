@@ -23,6 +23,7 @@ from fltest.checks._replay import (
     Setting,
 )
 from fltest.config.job import Job
+from fltest.records.findings import Finding
 from fltest.strategies._definition import Work
 from fltest.trace.format import MODEL, SERVER, Server
 from fltest.trace.trace import Call
@@ -51,6 +52,9 @@ class Recorded:
     def reorderings(self) -> Sequence[Reordering]:
         """None were tried."""
         return ()
+
+    def keep_inputs(self, findings: Sequence[Finding]) -> None:
+        """A script is replayed from its start."""
 
     def replay(self, call: Call, change: Change) -> Answer:
         """Return what was seen of the call. Raises NoReplayError if anything is to be changed."""

@@ -9,6 +9,7 @@ import psutil
 from fltest._base.errors import CannotRunError
 from fltest._base.seeds import derive_seed
 from fltest.apps.commands import run_as_main
+from fltest.apps.debugging import step_in
 from fltest.apps.loops.recording import RECORDER, Recorded, Recording
 from fltest.apps.preloading import preload_torch
 from fltest.apps.randomness import seed_globals
@@ -27,6 +28,7 @@ def run(job: Job, app: App, scratch: Path) -> Recorded | None:
     preload_torch()
     seed_globals(derive_seed(job.spec.seed, "script"))
     start = _seconds_of_children()
+    step_in()
     if "torch" in sys.modules:
         from fltest.apps.loops.hooks import Hooks
 

@@ -45,11 +45,12 @@ function folded(key, summary, draw) {
   return details;
 }
 
-function nextSteps({ place, advice, reproducer, acceptance }) {
+function nextSteps({ place, advice, reproducer, replay, acceptance }) {
   return [
     place && html("p", null, html("b", null, "Where: "), place),
     html("p", null, html("b", null, "Next: "), advice),
     command("Reproducer", reproducer),
+    command("Replay it, for a debugger", replay),
     command("To accept it, add this to pyproject.toml", acceptance),
   ];
 }

@@ -14,6 +14,7 @@ from fltest._base.arrays import Weights
 from fltest._base.mapped import spilled
 from fltest._base.rounds import ClientId, Reply
 from fltest._base.seeds import derive_seed
+from fltest.apps import debugging
 from fltest.apps.errors import describe_error
 from fltest.apps.forking import patience, rewind_files
 from fltest.apps.recording import RoundRecorder
@@ -34,6 +35,8 @@ from fltest.frameworks.flower.app.messages import (
 from fltest.frameworks.flower.app.names import Names, in_trace
 from fltest.frameworks.flower.app.nodes import Nodes
 from fltest.frameworks.flower.app.settings import FROM_RUN_CONFIG, RunConfig, settings_of
+from fltest.frameworks.flower.app.tape import Tape, TapedCall, failing_call, recorded_reply
+from fltest.records.findings import Finding
 from fltest.trace.format import MODEL, CallKind
 from fltest.trace.trace import Call
 
@@ -81,6 +84,7 @@ class FlowerClients:
         self._states: dict[int, tuple[Any, dict[str, Any]]] = {}
         self.nodes: Nodes
         self._partition: type = int
+        self.tape = Tape(recorder)
 
     def connect(self, nodes: Nodes, count: int | None = None, *, partition: type = int) -> None:
         """Start a federation. `count` is the number of its nodes, if the app's own code has chosen that."""
@@ -129,6 +133,11 @@ class FlowerClients:
         request = _Request(inside, self.nodes, self.nodes.version((round, action)), node_config, seed, Path.cwd())
         context = make_context(self.node_id(client), node_config, dict(self.run_config), state)
 
+        taped = self.tape.begin(TapedCall(client, round, action, seed, node_config, message, state))
+        if (recorded := self._in_replay(taped, message)) is not None:
+            self.turns[client, action] += 1
+            return recorded, 0.0
+
         start, work = time.perf_counter(), partial(make_calls, [Visit(message, context, seed, inside)])
         try:
             reply, context, request.inside = self.nodes.run(client, request.version, work, is_probe=False)
@@ -137,8 +146,26 @@ class FlowerClients:
         seconds = time.perf_counter() - start
 
         self._states[client] = context.state, node_config
+        is_own = request.inside.sent is not None
         self._record(client, round, action, request)
+        self.tape.has_masks = bool(self.masking)
+        self.tape.end(reply, is_own=is_own)
         return reply, seconds
+
+    def _in_replay(self, call: TapedCall, message: Any) -> Any:
+        """Return a recorded reply, if there is one. A call that failed is made in the place of the server's first."""
+        if failed := failing_call():
+            context = make_context(self.node_id(failed.client), failed.node_config, dict(self.run_config), failed.state)
+            work = partial(make_calls, [Visit(failed.message, context, failed.seed, Inside())])
+            alone = partial(debugging.call_alone, work, f"client {failed.client}")
+            self.nodes.run(failed.client, self.nodes.version(None), alone, is_probe=False)
+        if focus := debugging.focus():
+            debugging.allow_breakpoints(are_allowed=self._recorder.number >= focus.round)
+        return recorded_reply(call, message)
+
+    def keep_inputs(self, findings: Sequence[Finding]) -> None:
+        """Store the calls or the replies of these failures."""
+        self.tape.keep(findings)
 
     def _record(self, client: int, round: int, action: str, request: _Request) -> None:
         inside, names, kind = request.inside, self.names, action.partition(".")[0]

@@ -37,6 +37,7 @@ class Courier:
             except NoFunctionError:
                 raise
             except BaseException as error:  # the app's code; the legacy server would count it as one failure of many
+                self.clients.tape.keep_crash()
                 note_error(self.status, error, f"client {client}")
                 raise
 
@@ -47,6 +48,7 @@ class Courier:
         except ValueError as error:
             if not str(error).replace("`", "").startswith("No evaluate function registered"):
                 raise
+            self.clients.tape.end(None, is_own=False)
             self.status.add_warning("the server asks for an evaluation, and the ClientApp has no function for it")
             raise NoFunctionError(str(error)) from None
         if not isinstance(reply, type(message)):

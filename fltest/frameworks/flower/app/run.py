@@ -1,6 +1,7 @@
 """Running a Flower app or script, and recording its clients for the probes."""
 
 import importlib
+import logging
 import pkgutil
 import re
 import sys
@@ -12,6 +13,7 @@ from flwr.server import ServerConfig
 
 from fltest._base.errors import FLTestError
 from fltest._base.seeds import derive_seed
+from fltest.apps import debugging
 from fltest.apps.randomness import seed_globals
 from fltest.apps.recording import RoundRecorder
 from fltest.config.apps import App
@@ -43,12 +45,18 @@ def run(job: Job, app: App, scratch: Path) -> FlowerClients:
     clients = FlowerClients(spec, run_config, recorder)
     courier = Courier(clients, ServerListener(spec, recorder, clients, rounds), status, Inbox(spec))
     _prepare_flower(rounds)
-    if app.components:
-        _run_components(spec, app, courier)
-    else:
-        script = Script(spec, command_of(spec, app), courier)
-        seed_globals(derive_seed(spec.seed, "server"))
-        script.run()
+    if (focus := debugging.focus()) and debugging.recorded(focus.cause):
+        logging.disable(logging.INFO)  # the server would announce round 1, whichever round the call is of
+    try:
+        if app.components:
+            _run_components(spec, app, courier)
+        else:
+            script = Script(spec, command_of(spec, app), courier)
+            seed_globals(derive_seed(spec.seed, "server"))
+            script.run()
+    except BaseException:
+        clients.tape.keep_crash()
+        raise
     courier.listener.finish()
     status.add_params({"num_clients": clients.count})
     return clients

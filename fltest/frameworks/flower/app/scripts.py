@@ -62,6 +62,7 @@ class Script:
                 self._has_started, bound = True, inspect.signature(original).bind(*arguments, **options).arguments
                 return start(bound.get("kwargs") or bound)
             except BaseException as error:  # the script might catch it, and go on
+                self._courier.clients.tape.keep_crash()
                 note_error(self._courier.status, error)
                 raise
 

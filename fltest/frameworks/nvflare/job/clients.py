@@ -1,15 +1,17 @@
 """A job's sites as the probes use them: the script is started afresh in a fork, and given one recorded task."""
 
+import glob
 import importlib
 import os
 import pickle
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from nvflare.apis.fl_constant import FLMetaKey
 from nvflare.app_common.executors.task_script_runner import TaskScriptRunner
@@ -18,8 +20,10 @@ from nvflare.client.config import ConfigKey, TransferType
 from nvflare.client.in_process.api import TOPIC_GLOBAL_RESULT, TOPIC_LOCAL_RESULT, InProcessClientAPI
 
 from fltest._base.arrays import Weights, in_kind_of
+from fltest._base.errors import CannotRunError
 from fltest._base.mapped import spilled
 from fltest._base.seeds import derive_seed
+from fltest.apps import debugging
 from fltest.apps.draws import PrivacyWatch
 from fltest.apps.errors import own_file
 from fltest.apps.forking import in_fork, patience, replay_in_fork, rewind_files
@@ -33,6 +37,7 @@ from fltest.frameworks.nvflare.job.configs import with_flag
 from fltest.frameworks.nvflare.job.filters import filtered
 from fltest.frameworks.nvflare.job.peers import record_rounds
 from fltest.frameworks.nvflare.job.tasks import SiteCall, answer_in, dxo_in, kept_calls, turns_file
+from fltest.records.findings import Finding
 from fltest.trace.format import MODEL
 from fltest.trace.trace import Call
 
@@ -53,6 +58,8 @@ class Sites:
         self._seconds, self._seed = seconds, seed
         self._files: dict[str, Path] = {}  # by the id of the call in the trace
         self._needs_history = False
+        self._inputs = recorder.inputs
+        self._turns: dict[tuple[int, str], Path] = {}  # the same files, by round and site
         files = sorted(kept_calls(scratch).glob("[!.]*"))
         headers = sorted({header for file in files if isinstance(header := _loaded(file).round_header, int)})
         for file in files:
@@ -61,6 +68,7 @@ class Sites:
             place = (own_file(call.script.path) or call.script.path) if call.script else f"{call.site}'s executor"
             entry = call.answer.entry(call.site, "own_train", place=place, claim=call.claim)
             self._files[recorder.add_own_call(round, entry, {**call.records, MODEL: call.received}, call.answer)] = file
+            self._turns[round, call.site] = file
         turns = {file.stem: int(file.read_text()) for file in turns_file(scratch, "").parent.glob("*.turns")}
         if not CellStatus(scratch).history():
             record_rounds(recorder, scratch)
@@ -91,6 +99,12 @@ class Sites:
     def reorderings(self) -> Sequence[Reordering]:
         """A controller cannot be copied while it runs."""
         return ()
+
+    def keep_inputs(self, findings: Sequence[Finding]) -> None:
+        """Store the call in which each failure lies. For the server's, the job is run again."""
+        for finding in findings:
+            if finding.is_of_a_call and (file := self._turns.get((finding.round, str(finding.client)))):
+                _loaded(file).keep_as_failing(file.parent, self._inputs / finding.cause)
 
     def replay(self, call: Call, change: Change) -> Answer:
         """Make the call again, as a rule without the site's filters. Each site has a seed of its own.
@@ -158,7 +172,21 @@ def _changed_task(call: SiteCall, change: Change) -> tuple[Any, Weights]:
     return task, dict(change.records.get(MODEL, call.received))
 
 
-def _run_script(calls: list[Task], seed: int) -> Answer:
+def replay_site(file: Path, app: Path, seed: int) -> NoReturn:
+    """For `fltest replay`, give a site's script its recorded tasks. It is the app's own file, and not a copy."""
+    calls: list[SiteCall] = pickle.loads(file.read_bytes())  # written by an audit, in the user's private folder
+    script = calls[-1].script
+    assert script
+    found = min(app.rglob(glob.escape(script.path)), key=lambda path: len(path.parts), default=None)
+    if found is None:
+        raise CannotRunError(f"{script.path} is not in the app's folder; add --from-start")
+    script.folder = str(found.parents[len(Path(script.path).parts) - 1])
+    os.environ.update(script.variables | dict(os.environ))
+    tasks, seed = [(call, Change()) for call in calls], derive_seed(seed, "site", calls[-1].site)
+    debugging.call_alone(partial(_run_script, tasks, seed, is_replay=True), calls[-1].site)
+
+
+def _run_script(calls: list[Task], seed: int, *, is_replay: bool = False) -> Answer:
     """Give the script these tasks in turn, and return its answer to the last. Call it in a fork."""
     (script, change), tasks = (calls[-1][0].script, calls[-1][1]), [_changed_task(*call) for call in calls]
     assert script is not None
@@ -178,7 +206,7 @@ def _run_script(calls: list[Task], seed: int) -> Answer:
         answers.append(answer_in(filtered(call, result, made) if made.filters else result, tasks[len(answers)][1]))
 
     api.data_bus.subscribe([TOPIC_LOCAL_RESULT], note)
-    os.chdir(Path(script.folder).parents[2])  # the site's workspace
+    os.chdir(tempfile.mkdtemp() if is_replay else Path(script.folder).parents[2])  # the site's workspace
     sys.path.insert(0, script.folder)
     seed_globals(seed)
     send, watch = api.send, PrivacyWatch() if change.plant else Watch({})
@@ -186,6 +214,7 @@ def _run_script(calls: list[Task], seed: int) -> Answer:
     def give_next() -> None:
         if (place := len(answers)) not in given:
             given.add(place)
+            debugging.allow_breakpoints(are_allowed=is_replay and place == len(tasks) - 1)
             (task, model), made = tasks[place], calls[place][1]
             watch.begin(model, made.plant) if isinstance(watch, PrivacyWatch) else watch.begin(model, made.stop)
             api.event_manager.fire_event(TOPIC_GLOBAL_RESULT, task)
@@ -206,8 +235,8 @@ def _run_script(calls: list[Task], seed: int) -> Answer:
         partial(asking, api.is_running),
     )
     give_next()
-    with watch:
-        TaskScriptRunner(script.folder, script.path, script.arguments).run()
+    with suppress(SeenEnough) if is_replay else watch:  # a watch would take a debugger's place
+        TaskScriptRunner(script.folder, script.path, script.arguments, redirect_print_to_log=not is_replay).run()
         raise ReplayError(f"{script.path} ended without sending a result")
     answer = answers[-1] if len(answers) == len(tasks) else Answer(arrays={}, weight=None, metrics={})
     answer.observation = watch.observation

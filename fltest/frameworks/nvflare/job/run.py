@@ -12,6 +12,7 @@ from nvflare.app_common.widgets.component_path_authorizer import CLASS_ALLOW_LIS
 from fltest._base.errors import FLTestError
 from fltest._base.files import write_atomically
 from fltest._base.seeds import derive_seed
+from fltest.apps import debugging
 from fltest.apps.errors import last_logged_error, note_error
 from fltest.apps.forking import in_fork
 from fltest.apps.randomness import seed_globals
@@ -21,7 +22,7 @@ from fltest.config.apps import App
 from fltest.config.job import Job
 from fltest.config.spec import app_settings, command_of
 from fltest.federation.status import CellStatus
-from fltest.frameworks.nvflare.job.clients import Sites
+from fltest.frameworks.nvflare.job.clients import Sites, replay_site
 from fltest.frameworks.nvflare.job.configs import JobFolder
 from fltest.frameworks.nvflare.job.export import copy_job, export_script, guard_deployments
 from fltest.frameworks.nvflare.private import simulator_class
@@ -32,6 +33,8 @@ def run(job: Job, app: App, scratch: Path) -> Sites:
     spec, status, folder, asked = job.spec, CellStatus(scratch), scratch / "job", None
     is_script = not app.components
     guard_deployments(scratch)
+    if (focus := debugging.focus()) and (file := debugging.recorded(focus.cause)):
+        replay_site(file, Path.cwd(), spec.seed)
 
     def export() -> list[str] | int | None:
         try:

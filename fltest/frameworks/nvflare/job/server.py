@@ -1,6 +1,7 @@
 """The component that follows a job's server: the results as they arrive, and each new global model."""
 
 import copy
+import os
 import pickle
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from fltest._base.arrays import Weights
 from fltest._base.errors import FLTestError
 from fltest._base.rounds import Reply
 from fltest._base.seeds import derive_seed
+from fltest.apps import debugging
 from fltest.apps.errors import note_error
 from fltest.apps.randomness import seed_globals
 from fltest.apps.recording import RoundRecorder
@@ -56,6 +58,8 @@ class ServerRecorder(FLComponent):
         self._reported: dict[str, float] = {}
         self._own_function: tuple[Any, list[Any]] | None = None  # that a controller aggregates with, and its results
         seed_globals(derive_seed(job.spec.seed, "server"))
+        if debugging.focus():  # multiprocessing has given this process an empty input
+            sys.stdin = os.fdopen(os.dup(0))
         aggregate = BaseFedAvg.aggregate
 
         def noting(controller: Any, results: list[Any], aggregate_fn: Any = None) -> Any:

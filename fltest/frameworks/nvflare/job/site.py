@@ -7,6 +7,8 @@ import shlex
 import sys
 import threading
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +18,16 @@ from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.utils.task_utils import contains_lazy_download_ref, materialize_lazy_download_refs
 from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.executors import task_script_runner
 from nvflare.app_common.executors.client_api import in_process_backend
 
 from fltest._base.files import write_atomically
 from fltest._base.seeds import derive_seed
+from fltest.apps import debugging
 from fltest.apps.errors import allow_stack_dumps, note_error
 from fltest.apps.preloading import preload_torch
 from fltest.apps.randomness import seed_globals
-from fltest.checks._replay import PROBED_ROUNDS
+from fltest.checks._replay import PROBED_ROUNDS, Answer
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
 from fltest.frameworks.nvflare.job.configs import POLL_SECONDS
@@ -36,6 +40,7 @@ from fltest.frameworks.nvflare.job.tasks import (
     Script,
     SiteCall,
     answer_in,
+    kept_calls,
     model_in,
     records_in,
     turns_file,
@@ -43,6 +48,7 @@ from fltest.frameworks.nvflare.job.tasks import (
 from fltest.isolation.responses import note_responses
 from fltest.isolation.undo import mark_files
 from fltest.records.cells import SPEC_FILE
+from fltest.records.replays import CRASHED, INPUTS_FOLDER
 
 
 class SiteRecorder(FLComponent):
@@ -55,14 +61,19 @@ class SiteRecorder(FLComponent):
         self._site = ""
         self._turns: Counter[str] = Counter()  # by task
         self._trained, self._has_controller = 0, False
+        self._keep_open_call: Callable[[], None] = lambda: None
         in_process_backend._RESULT_POLL_INTERVAL = POLL_SECONDS
         allow_stack_dumps(self._scratch)
         note_responses(self._scratch)
         threading.excepthook = self._note_crash
+        if debugging.focus():  # pdb prints, and the script's `print` would go to NVFlare's log
+            task_script_runner._enable_print_redirect = task_script_runner._disable_print_redirect = lambda: None
 
     def _note_crash(self, crash: Any) -> None:
         threading.__excepthook__(crash)
         if crash.thread and "trainer" in crash.thread.name and "request to abort" not in str(crash.exc_value):
+            with suppress(Exception):  # a replay then runs the whole job
+                self._keep_open_call()
             note_error(self._status, crash.exc_value, self._site)
 
     def handle_event(self, event_type: str, fl_ctx: Any) -> None:
@@ -97,6 +108,14 @@ class SiteRecorder(FLComponent):
         round, is_kept = self._status.open_round(), self._trained < PROBED_ROUNDS
         received, records, header = model_in(task), records_in(task), task.get_header(AppConstants.CURRENT_ROUND)
         files, pickled = (mark_files(), pickle.dumps(task)) if is_kept else (0, b"")
+
+        def keep_open_call() -> None:
+            nothing, script = Answer(arrays={}, weight=None, metrics={}), self._script(executor, name, fl_ctx)
+            given = pickled or pickle.dumps(task)
+            call = SiteCall(self._site, self._trained + 1, records, received, nothing, given, header, script, files)
+            call.keep_as_failing(kept_calls(self._scratch), self._scratch / INPUTS_FOLDER / CRASHED)
+
+        self._keep_open_call = keep_open_call
         with self._status.training(int(re.sub(r"\D", "", self._site) or 0), round):
             result = execute(name, task, fl_ctx, abort_signal)
         try:

@@ -62,6 +62,13 @@ class SiteCall:
         if self.task:
             write_atomically(kept_calls(scratch) / f"{self.turn}_{self.site}", content)
 
+    def keep_as_failing(self, kept: Path, file: Path) -> None:
+        """Store it for `fltest replay`, after the site's earlier calls if the folder `kept` has them all."""
+        earlier = [kept / f"{turn}_{self.site}" for turn in range(1, self.turn)]
+        calls = [pickle.loads(one.read_bytes()) for one in earlier] if all(map(Path.exists, earlier)) else []
+        if self.script and not Path(self.script.path).is_absolute():
+            write_atomically(file, pickle.dumps([*calls, self]))
+
 
 def is_of_next_round(call: SiteCall, earlier: Sequence[SiteCall]) -> bool:
     """Whether a call cannot be of the same round as those. In a ring, each visit is a round."""

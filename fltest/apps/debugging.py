@@ -1,0 +1,115 @@
+"""Inside `fltest replay`: when `breakpoint()` and pdb stop, and when the replay is over. An audit is unaffected."""
+
+import bdb
+import functools
+import logging
+import os
+import pdb
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from fltest.apps.errors import ON_ERROR, note_error, own_file
+from fltest.federation.status import CellStatus
+from fltest.records.replays import FOCUS_VARIABLE, Focus
+
+BREAKPOINT_VARIABLE = "PYTHONBREAKPOINT"  # Python reads it at each `breakpoint()`
+ENDED, QUIT = "ended", "quit"  # files in the scratch folder
+_EDITORS_FORK = os.fork  # an editor's debugger has replaced it, to follow each child
+_USERS_BREAKPOINT = os.environ.get(BREAKPOINT_VARIABLE, "")
+
+
+@functools.cache
+def focus() -> Focus | None:
+    """Return the failure that is being replayed, if this is a replay."""
+    return Focus.model_validate_json(text) if (text := os.environ.get(FOCUS_VARIABLE)) else None
+
+
+def recorded(name: str) -> Path | None:
+    """Return the file of the replay's inputs that has this name, if there is one."""
+    return file if (one := focus()) and one.inputs and (file := one.inputs / name).exists() else None
+
+
+def attach_editor() -> None:
+    """Connect this fork to the debugger of VS Code or PyCharm, if that has started the replay."""
+    if focus() and (pydevd := sys.modules.get("pydevd")):
+        os.fork = _EDITORS_FORK
+        pydevd.settrace_forked()
+
+
+def allow_breakpoints(*, are_allowed: bool) -> None:
+    """Have `breakpoint()` stop in this process, or be passed over."""
+    os.environ[BREAKPOINT_VARIABLE] = _USERS_BREAKPOINT if are_allowed else "0"
+
+
+def step_in(*, is_aggregation: bool = False) -> None:
+    """Under `--pdb`, stop at the app's next function in this thread, or at a framework's own that aggregates."""
+
+    def wait(frame: FrameType, event: str, value: Any) -> Any:
+        code = frame.f_code
+        is_frameworks = is_aggregation and code.co_name.startswith("aggregate") and "-packages/" in code.co_filename
+        if not (is_frameworks or own_file(code.co_filename)):
+            return None
+        (debugger := pdb.Pdb()).set_trace(frame)
+        return debugger.trace_dispatch
+
+    if (one := focus()) and one.steps_in:
+        one.steps_in = False
+        sys.settrace(wait)
+
+
+def call_alone(work: Callable[..., Any], who: str, *arguments: Any) -> NoReturn:
+    """Make the failing call of a client, and end the replay."""
+    one = focus()
+    assert one
+    try:
+        logging.disable(logging.NOTSET)
+        allow_breakpoints(are_allowed=True)
+        step_in()
+        work(*arguments)
+    except BaseException as error:  # the app's code
+        note_error(CellStatus(one.scratch), error, who)
+    _end(ENDED)
+
+
+def note_aggregation(round: int) -> None:
+    """Hear that a round's replies are about to be aggregated."""
+    if (one := focus()) and round == one.round:
+        step_in(is_aggregation=True)
+
+
+def note_end(round: int, *, is_evaluated: bool) -> None:
+    """End the replay if the failure's place has been passed."""
+    if one := focus():
+        needs_evaluation = one.stage in ("evaluation", "client") and not is_evaluated
+        if round > one.round or (round == one.round and not needs_evaluation):
+            _end(ENDED)
+
+
+def _end(how: str) -> NoReturn:
+    one = focus()
+    assert one
+    sys.stdout.flush()
+    sys.stderr.flush()
+    (one.scratch / how).touch()
+    os._exit(0)
+
+
+def _show(error: BaseException, note: Callable[[], None]) -> None:
+    """The supervisor ends all processes once an error is noted, so that comes after the post-mortem."""
+    if one := focus():
+        if isinstance(error, bdb.BdbQuit) or isinstance(error.__cause__ or error.__context__, bdb.BdbQuit):
+            _end(QUIT)
+        traceback.print_exception(error)
+        if one.has_post_mortem and error.__traceback__:
+            pdb.post_mortem(error.__traceback__)
+        if isinstance(error, KeyboardInterrupt):
+            _end(QUIT)
+        note()
+        _end(ENDED)
+
+
+ON_ERROR.append(_show)
