@@ -13,10 +13,9 @@ from fltest._base.causes import CATALOGUE
 from fltest._base.rounds import Round
 from fltest.checks._check import RoundCheck, Rounds
 from fltest.diagnosis.aggregates import Aggregates
-from fltest.diagnosis.large import LargeAggregates
+from fltest.diagnosis.large import LargeAggregates, aggregates_for
 from fltest.diagnosis.lineage import Lineage
 from fltest.diagnosis.parts import is_large, sample_if_large, with_models
-from fltest.diagnosis.warnings import Warnings
 from fltest.diagnosis.weighting import PREVIOUS_MODEL_ADDED
 from fltest.records.findings import Audit, Finding, Unchecked
 from fltest.strategies import STRATEGIES, Strategy
@@ -72,10 +71,9 @@ class Formula(RoundCheck):
     def _against(self, definition: Strategy) -> Aggregates:
         rounds = self.rounds
         clips, may_refuse = rounds.server.clients_clip, rounds.header.settings_may_change
-        if definition.is_elementwise and is_large(rounds.initial):
-            return LargeAggregates(definition, rounds.initial, clients_clip=clips, may_refuse_failures=may_refuse)
-        warnings = Warnings(definition, rounds.initial, clients_clip=clips)
-        return Aggregates(definition, rounds.initial, rounds.lineage, warnings, may_refuse_failures=may_refuse)
+        return aggregates_for(
+            definition, rounds.initial, rounds.lineage, clients_clip=clips, may_refuse_failures=may_refuse
+        )
 
     def look_at(self, round: Round) -> Iterator[Finding]:
         if fitted := self.rounds.fitted:
@@ -107,8 +105,7 @@ class Formula(RoundCheck):
         if any(map(_fits, self._fitting[: self._fitting.index(candidate)])):
             return False
         sample = with_models(round, sample_if_large)
-        warnings = Warnings(candidate.strategy, sample.model, clients_clip=False)
-        trial = Aggregates(candidate.strategy, sample.model, Lineage(sample.model), warnings, may_refuse_failures=True)
+        trial = aggregates_for(candidate.strategy, sample.model, Lineage(sample.model), may_refuse_failures=True)
         trial.look_at(sample)
         return _fits(trial)
 

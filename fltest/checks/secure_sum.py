@@ -10,7 +10,7 @@ from fltest._base.causes import WRONG_MODEL, Cause
 from fltest._base.rounds import Round
 from fltest.checks._check import RoundCheck, Rounds
 from fltest.diagnosis.aggregates import Aggregates
-from fltest.diagnosis.warnings import Warnings
+from fltest.diagnosis.large import aggregates_for
 from fltest.records.findings import Audit, Finding
 from fltest.strategies._bounds import UndefinedError
 from fltest.strategies.secure_aggregation import SecureAggregation
@@ -39,8 +39,7 @@ class SecureSum(RoundCheck):
             raise UndefinedError("the replies before masking have other tensors than the model")
         definition, initial = SecureAggregation.model_construct(**round.masking), self.rounds.initial  # type: ignore[arg-type]
         if self._sums is None:
-            warnings = Warnings(definition, initial, clients_clip=False)
-            self._sums = Aggregates(definition, initial, self.rounds.lineage, warnings, may_refuse_failures=False)
+            self._sums = aggregates_for(definition, initial, self.rounds.lineage)
         summed = replace(round, replies=round.unmasked, result=dict(round.replies[0].arrays))
         self._sums.look_at(summed)
         if round.number in self._sums.error_over_bound:

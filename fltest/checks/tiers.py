@@ -16,8 +16,8 @@ from fltest.checks._check import RoundCheck, Rounds
 from fltest.checks.delivery import OTHER_MODEL
 from fltest.diagnosis.aggregates import Aggregates
 from fltest.diagnosis.comparison import Comparison
+from fltest.diagnosis.large import aggregates_for
 from fltest.diagnosis.lineage import Lineage
-from fltest.diagnosis.warnings import Warnings
 from fltest.records.findings import Audit, Finding, Unchecked
 from fltest.strategies import Strategy, strategy_named
 from fltest.strategies._asynchronous import MODEL_TAKEN_FOR_UPDATE
@@ -71,9 +71,7 @@ class Tiers(RoundCheck):
             yield finding.model_copy(update={"message": f"in tier {name}, {finding.message}"})
 
     def _against(self, definition: Strategy) -> Aggregates:
-        initial = self.rounds.initial
-        warnings = Warnings(definition, initial, clients_clip=False)
-        return Aggregates(definition, initial, Lineage(initial), warnings, may_refuse_failures=False)
+        return aggregates_for(definition, self.rounds.initial, Lineage(self.rounds.initial))
 
     def _together(self, round: Round) -> Iterator[Finding]:
         """Means of means are the mean of all, where each tier aggregates once and weighs as much as its members."""

@@ -32,9 +32,9 @@ class Aggregates:
     """Follows the definition's state, and gathers the `findings`, each round's error and the rounds left `unjudged`."""
 
     def __init__(
-        self, strategy: Strategy, initial: Weights, lineage: Lineage, warnings: Warnings, *, may_refuse_failures: bool
+        self, strategy: Strategy, initial: Weights, lineage: Lineage, *, clients_clip: bool, may_refuse_failures: bool
     ) -> None:
-        self.strategy, self.warnings = strategy, warnings
+        self.strategy, self.warnings = strategy, Warnings(strategy, initial, clients_clip=clients_clip)
         self.findings: list[Finding] = []
         self.error_over_bound: dict[int, float | None] = {}
         self.unjudged: dict[int, str] = {}

@@ -21,8 +21,7 @@ from fltest.diagnosis.doubts import doubt
 from fltest.diagnosis.explanations import UNEXPLAINED
 from fltest.diagnosis.health import Breakage, breakage, check_constants, health_finding
 from fltest.diagnosis.lineage import Lineage
-from fltest.diagnosis.parts import Slice, in_rows, sample_if_large, sliced, slices_of, thinned, with_models
-from fltest.diagnosis.warnings import Warnings
+from fltest.diagnosis.parts import Slice, in_rows, is_large, sample_if_large, sliced, slices_of, thinned, with_models
 from fltest.records.findings import Finding
 from fltest.strategies import Strategy
 from fltest.strategies._constants import set_aside_constants
@@ -44,8 +43,9 @@ class LargeAggregates(Aggregates):
 
     def __init__(self, strategy: Strategy, initial: Weights, *, clients_clip: bool, may_refuse_failures: bool) -> None:
         sample = sample_if_large(initial)
-        warnings = Warnings(strategy, sample, clients_clip=clients_clip)
-        super().__init__(strategy, sample, Lineage(sample), warnings, may_refuse_failures=may_refuse_failures)
+        super().__init__(
+            strategy, sample, Lineage(sample), clients_clip=clients_clip, may_refuse_failures=may_refuse_failures
+        )
         self._states: list[Any] = [None for _ in slices_of(initial)]
         self._names = list(initial)  # in the order of the slices
         self._last: tuple[Round, list[Any]] | None = None  # a round whose aggregate was wrong, and the states before it
@@ -132,3 +132,18 @@ def _beyond_the_sample(round: Round, gap: Gap) -> Finding:
         error=gap.error,
         bound=gap.bound,
     )
+
+
+def aggregates_for(
+    strategy: Strategy,
+    initial: Weights,
+    lineage: Lineage,
+    *,
+    clients_clip: bool = False,
+    may_refuse_failures: bool = False,
+) -> Aggregates:
+    """Return what compares a server's aggregates with a definition: in slices, where the model is large."""
+    options = {"clients_clip": clients_clip, "may_refuse_failures": may_refuse_failures}
+    if strategy.is_elementwise and is_large(initial):
+        return LargeAggregates(strategy, initial, **options)
+    return Aggregates(strategy, initial, lineage, **options)
