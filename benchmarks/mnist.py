@@ -1,6 +1,12 @@
 """Parity and the attack table on the full MNIST.
 
 Usage: python benchmarks/mnist.py ROOT, where ROOT is a torchvision root (MNIST is downloaded if it is not there).
+
+Two figures depart from those that SEED-VT/FLTest published. The undefended backdoor is read while it climbs: over six
+more seeds and partitions its success is 0.34 to 0.45 after round 2 and 0.56 to 0.71 after round 3, so the published
+0.47 is less than one round behind. Krum keeps one client's model, whose accuracy is noisy: 0.85 to 0.91 over all nine
+runs, against 0.83. Both gaps point the same way in every run, and which detail of that tool causes them is not
+established.
 """
 
 import contextlib

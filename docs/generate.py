@@ -33,7 +33,7 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _causes() -> str:
-    return _table(["Cause", "What it means", "How to fix it"], ([f"`{one}`", one.means, one.fix] for one in listed()))
+    return _table(["Cause", "What it means"], ([f"`{one}`", one.means] for one in listed()))
 
 
 def _knobs() -> str:

@@ -54,7 +54,11 @@ def _parser() -> argparse.ArgumentParser:
     caching.add_argument("--profile", help="a Snakemake profile: `slurm`, or any other by name or folder")
     reporting = argparse.ArgumentParser(add_help=False, parents=[config, caching])
     reporting.add_argument(
-        "--only", nargs="+", default=(), metavar="RUN_ID", help="these runs alone; their reports end in _only"
+        "--only",
+        nargs="+",
+        default=(),
+        metavar="RUN_ID",
+        help="the runs with these ids alone; their reports end in _only",
     )
     strict = argparse.ArgumentParser(add_help=False)
     strict.add_argument("--strict", action="store_true", help="exit 1 also for any inconclusive outcome")
@@ -70,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("run", "check:check", "train and audit", checking)
     add("metamorphic", "check:check", "check the config's metamorphic relations", checking)
     audit = add(
-        "audit", "audit:audit", "test a Flower app or script or an NVFlare job as it is, or a trace", output, strict
+        "audit", "audit:audit", "test an app, a job or a trace as it is, or the script after `--`", output, strict
     )
     audit.usage = "fltest audit [options] FOLDER\n       fltest audit [options] -- python SCRIPT [its arguments]"
     audit.add_argument(

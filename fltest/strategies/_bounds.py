@@ -42,7 +42,12 @@ class NoFormulaError(UndefinedError):
 
 
 def sum_bound(num_clients: int, magnitude: np.ndarray, precision: Precision) -> np.ndarray:
-    """n − 1 additions, and a few roundings for the weights, the division and a detour through updates."""
+    """Return twice the worst error of a weighted sum, to first order.
+
+    One operation is off by at most ε/2 of its result. In any order of summation a term passes through at most n − 1
+    additions, and through four more roundings: its weight, the product, a division, and the subtraction of the model
+    if updates are summed. No partial sum exceeds `magnitude`, so the error is at most (n + 3)·ε/2 times that.
+    """
     return (num_clients + 3) * precision.epsilon * magnitude + precision.tiny * (1 + num_clients // 4)
 
 

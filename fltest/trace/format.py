@@ -93,11 +93,11 @@ class Header(Entry):
     dtypes: dict[str, Dtype]
     initial: Keys = {}
     server: Server = Server()
-    trainable: list[str] | None = None
+    trainable: list[str] | None = None  # the tensors that a server optimizer steps
     clients: list[ClientId] | None = None  # all of them; a round that names no draw has each
-    clients_per_round: int | None = None
+    clients_per_round: int | None = None  # the size of a draw
     evaluates: bool = False  # every client evaluates each new model, and the server reports each metric's mean
-    rounds: int | None = None
+    rounds: int | None = None  # how many there must be
     settings: dict[str, float | str] = {}  # what every client is to be told
     settings_may_change: bool = False  # the server is a user's, and may choose others
     has_own_clients: bool = False  # they are FLTest's, so there is nothing to find inside them
@@ -111,12 +111,12 @@ class CallEntry(Entry):
     given: dict[str, Keys] = {}
     sent: dict[str, Keys] = {}
     weight: float | None = None
-    status: ReplyStatus = "ok"
-    node: str | None = None
-    told: dict[str, int | float | str] = {}
-    metrics: dict[str, float] = {}
-    state: tuple[str, str] = ("", "")
-    training: list[TrainingGap] = []
+    status: ReplyStatus = "ok"  # `failed` if it sent nothing, or `malformed`
+    node: str | None = None  # the framework's own name for the client
+    told: dict[str, int | float | str] = {}  # the `round` and the settings that reached it
+    metrics: dict[str, float] = {}  # of an evaluation
+    state: tuple[str, str] = ("", "")  # digests of what it found kept, and of what it left
+    training: list[TrainingGap] = []  # how far a framework's trainer was from FLTest's
     evaluated: str = ""  # the digest of the model that an evaluation was given, in the model's own types
     place: str | None = None  # the file and the function that answered
     action: str = ""  # the type of the message, where a client has several functions of one kind
@@ -145,13 +145,13 @@ class Aggregation(Entry):
     is_delegated: bool = False  # the user's class had its parent aggregate the replies, and kept the result
     masking: dict[str, int | float] = {}  # the parameters of secure aggregation
     server: Server | None = None  # None is the header's
-    drawn: list[ClientId] | None = None
-    sampled: list[ClientId] | None = None
-    excluded: list[ClientId] = []
+    drawn: list[ClientId] | None = None  # the clients that were to train
+    sampled: list[ClientId] | None = None  # those that the framework's sampler chose
+    excluded: list[ClientId] = []  # those that a defense turned away
     modified_inputs: bool = False
     reported: dict[str, float] = {}  # the server's aggregate of the evaluations
     reporter: str | None = None  # the code that made it
-    recovered: Recovered | None = None
+    recovered: Recovered | None = None  # what the hooks on a plain script saw beside the models
     is_asynchronous: bool = False  # the server did not wait for all clients that were training
     uncalled: list[ClientId] = []  # the clients that the server has sent nothing so far
 

@@ -1,4 +1,8 @@
-"""Opening a stored trace. One of format 1 is read as format 2, and its files are left as they are."""
+"""Opening a stored trace. One of format 1 is read as format 2, and its files are left as they are.
+
+Format 1 has `initial.safetensors`, and in each round `aggregate.safetensors` and folders `client_<anything>/` with
+`reply.json`, `received.safetensors` and `sent.safetensors`.
+"""
 
 import json
 from functools import cached_property
