@@ -1,7 +1,9 @@
 """Which files a user's code is made of, read from its imports without running it."""
 
 import ast
+import codecs
 import hashlib
+import re
 import site
 import sys
 import sysconfig
@@ -13,6 +15,8 @@ from typing import NamedTuple
 
 from fltest._base.errors import FLTestError
 from fltest._base.usercode import find_module, locate
+
+_IMPORT = re.compile(rb"(?:^|[;:])[ \t]*(?:from +(\w+)[\w.]* +import\b|import +([\w.]+[\w., \t]*))", re.MULTILINE)
 
 
 class Sources(NamedTuple):
@@ -96,6 +100,12 @@ def own_imports(script: Path, folders: Collection[Path]) -> list[Path]:
                     )
                     files += [found] if found and found not in files else []
     return files
+
+
+def packages_named(source: bytes) -> set[str]:
+    """Return the top-level packages that some code imports, also where it is not valid Python."""
+    named = (b"".join(found) for found in _IMPORT.findall(source.removeprefix(codecs.BOM_UTF8)))
+    return {name.decode() for names in named for name in re.findall(rb"(?:^|,)\s*(\w+)", names)}
 
 
 def _imports(file: Path) -> Iterator[tuple[int, str]]:

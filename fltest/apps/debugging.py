@@ -8,16 +8,23 @@ import pdb
 import sys
 import traceback
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-from fltest.apps.errors import ON_ERROR, note_error, own_file
+from fltest.apps.errors import ON_ERROR, note_error, own_file, own_frames
 from fltest.federation.status import CellStatus
+from fltest.records.findings import Stage
 from fltest.records.replays import FOCUS_VARIABLE, Focus
 
 BREAKPOINT_VARIABLE = "PYTHONBREAKPOINT"  # Python reads it at each `breakpoint()`
 ENDED, QUIT = "ended", "quit"  # files in the scratch folder
+_SERVERS_PART: dict[Stage | None, Stage] = {
+    "participation": "delivery",
+    "delivery": "delivery",
+    "evaluation": "evaluation",
+}
 _EDITORS_FORK = os.fork  # an editor's debugger has replaced it, to follow each child
 _USERS_BREAKPOINT = os.environ.get(BREAKPOINT_VARIABLE, "")
 
@@ -75,10 +82,28 @@ def call_alone(work: Callable[..., Any], who: str, *arguments: Any) -> NoReturn:
     _end(ENDED)
 
 
-def note_aggregation(round: int) -> None:
-    """Hear that a round's replies are about to be aggregated."""
-    if (one := focus()) and round == one.round:
-        step_in(is_aggregation=True)
+def note_stage(round: int, stage: Stage) -> None:
+    """Hear that the server is about to do this part of a round, which `--pdb` may be waiting for."""
+    if (one := focus()) and round == one.round and stage == _SERVERS_PART.get(one.stage, "aggregation"):
+        step_in(is_aggregation=stage == "aggregation")
+
+
+class _Returning(pdb.Pdb):
+    """It makes its first stop in the app's own code, and not in what runs on the way back there."""
+
+    _has_stopped = False
+
+    def stop_here(self, frame: FrameType) -> bool:
+        self._has_stopped |= bool(own_file(frame.f_code.co_filename))
+        return self._has_stopped and super().stop_here(frame)
+
+
+def note_handover(round: int) -> None:
+    """Hear that a server's own loop is being given a round's replies. Under `--pdb`, stop at its next line."""
+    if (one := focus()) and one.steps_in and round == one.round and one.stage not in _SERVERS_PART:
+        for frame, _ in islice(own_frames(), 1):
+            one.steps_in = False
+            _Returning().set_trace(frame)
 
 
 def note_end(round: int, *, is_evaluated: bool) -> None:
@@ -103,7 +128,10 @@ def _show(error: BaseException, note: Callable[[], None]) -> None:
     if one := focus():
         if isinstance(error, bdb.BdbQuit) or isinstance(error.__cause__ or error.__context__, bdb.BdbQuit):
             _end(QUIT)
-        traceback.print_exception(error)
+        stack = error.__traceback__
+        while stack and not own_file(stack.tb_frame.f_code.co_filename):  # FLTest's frames, which lead to the app's
+            stack = stack.tb_next
+        traceback.print_exception(type(error), error, stack or error.__traceback__)
         if one.has_post_mortem and error.__traceback__:
             pdb.post_mortem(error.__traceback__)
         if isinstance(error, KeyboardInterrupt):

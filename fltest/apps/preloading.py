@@ -1,16 +1,18 @@
 """Whether an app needs torch, which has to be loaded before the app is."""
 
 import importlib
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+from fltest._base.sources import packages_named
 
 
 def uses_torch(files: Iterable[Path]) -> bool:
     """Whether the code among an app's files names it."""
     scripts = (file for file in files if file.suffix == ".py" and file.is_file())
-    return any(re.search(rb"(import|from) +(torch|lightning|transformers)", file.read_bytes()) for file in scripts)
+    named = (name for file in scripts for name in packages_named(file.read_bytes()))
+    return any(name.startswith(("torch", "lightning", "pytorch_lightning", "transformers")) for name in named)
 
 
 def preload_torch() -> None:

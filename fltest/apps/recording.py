@@ -154,7 +154,7 @@ class RoundRecorder:
         if again and self._job.audit:
             judge.replay(trace.round(self.number, self._before), partial(self._replay, again), server)
         judge.seconds += time.perf_counter() - start
-        debugging.note_aggregation(self.number)
+        debugging.note_stage(self.number, "aggregation")
 
     def _require_room(self, replies: Sequence[Weights]) -> None:
         """The first replies show how much disk the audit takes, so a long run does not end for lack of it."""

@@ -7,8 +7,7 @@ import signal
 from functools import partial
 from pathlib import Path
 
-from fltest._base.errors import CANNOT_RUN, INTERRUPTED
-from fltest._base.files import write_atomically
+from fltest._base.errors import INTERRUPTED
 from fltest.apps.debugging import ENDED, QUIT, attach_editor
 from fltest.cell.enclosure import Enclosure
 from fltest.cell.run import FAILED, work_on_app
@@ -16,12 +15,12 @@ from fltest.cell.sandbox import make_scratch
 from fltest.cell.supervisor import in_foreground
 from fltest.config.job import Job
 from fltest.federation.status import CellStatus
-from fltest.records.cells import FAILURE_FILE, KEPT_FOLDER, SPEC_FILE, CellRecord
+from fltest.records.cells import KEPT_FOLDER, SPEC_FILE
 from fltest.records.replays import FOCUS_VARIABLE, Focus
 
 
 def replay_cell(folder: Path) -> int:
-    """Run the job whose spec.json is in the folder. An error of the app's is written to failure.json there."""
+    """Run the job whose spec.json is in the folder, and return the exit status."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the worker
     # An editor's debugger has threads, with which no user namespace can be entered. So it is left behind until then.
     os.fork = posix.fork
@@ -39,15 +38,7 @@ def replay_cell(folder: Path) -> int:
             os.fork = posix.fork
             work = partial(work_on_app, job, scratch, status, enclosure)
             error = in_foreground(work, status, lambda: (scratch / ENDED).exists() or (scratch / QUIT).exists())
-        if (scratch / QUIT).exists():
-            return INTERRUPTED
-        if not error:
-            return 0
-        facts = {"run_id": job.spec.run_id, "framework": job.spec.framework, "params": {}, "final": {}, "history": {}}
-        ending = {"status": "failed", "error": error, "cannot_run": status.cannot_run(), "duration_seconds": 0}
-        record = enclosure.completed(CellRecord.model_validate(facts | ending))
-        write_atomically(folder / FAILURE_FILE, record.model_dump_json())
-        return CANNOT_RUN if record.cannot_run else FAILED
+        return INTERRUPTED if (scratch / QUIT).exists() else FAILED if error else 0
     except KeyboardInterrupt:  # the command was ended
         return INTERRUPTED
     finally:

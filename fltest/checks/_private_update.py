@@ -113,7 +113,7 @@ class InFilters:
     @cached_property
     def noise(self) -> Noise:
         """The noise on the update."""
-        return self.meter.noise()
+        return self.meter.noise(may_be_sparse=bool(self.claim.selection))
 
     def bound(self, claimed_deviation: float) -> Bound:
         """Measure how far an update can move what is sent."""

@@ -183,12 +183,12 @@ class Meter:
         """An update that is next to nothing. Some mechanisms divide by its norm, so it is not zero."""
         return canary(self.start, QUIET * self.unit)
 
-    def noise(self) -> Noise:
+    def noise(self, *, may_be_sparse: bool = False) -> Noise:
         """Measure the noise. Where the seed changes nothing, traces of the quiet update must not pass for it."""
         releases, exact = [self.release(self.quiet, seed) for seed in range(3)], moved(self.start, self.quiet)
         traces = (3 * QUIET if digest(releases[0]) == digest(releases[1]) else 1e-6) * self.unit / math.sqrt(self._size)
         rounding = rounding_of(moved(self.start, releases[0])) + traces
-        if digest(releases[0]) != digest(releases[1]) and _is_coarse(releases[0], self.start):
+        if not may_be_sparse and digest(releases[0]) != digest(releases[1]) and _is_coarse(releases[0], self.start):
             raise ReplayError("the update is made sparse or quantised too, which hides its bound and its noise")
         releases = [minus(one, minus(exact, self.start)) for one in releases]
         return Noise.of(releases, [self.start, self.quiet, *self.known], rounding)

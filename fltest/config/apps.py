@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from fltest._base.errors import FLTestError
 from fltest._base.model import suggest
 from fltest._base.secrets import shown_value
-from fltest._base.sources import own_imports
+from fltest._base.sources import own_imports, packages_named
 from fltest._base.usercode import find_module
 from fltest.config.commands import Command, read_command
 
@@ -30,7 +30,6 @@ RUNNERS = {
 }
 OLDEST_RELEASES = {"flwr": "1.5", "nvflare": "2.9", PLAIN: "2.4"}
 _ENTRIES = ("pyproject.toml", "meta.json", "job.py")
-_IMPORT = re.compile(rb"^\s*(?:import|from) +(nvflare|flwr)\b", re.MULTILINE)
 _FLOWER_START = re.compile(rb"\b(start_(simulation|server|client|numpy_client)|run_simulation)\b")
 _SIMULATION = re.compile(rb"\b(start|run)_simulation\(")
 _NOT_THE_APPS = {".git", ".hg", ".snakemake", "__pycache__", ".ipynb_checkpoints", ".DS_Store"}
@@ -98,10 +97,10 @@ def describe_app(path: str, base_dir: str, command: str | None = None) -> App:
 def _framework_of(script: Path, *folders: Path) -> str:
     """A job of NVFlare's may run Flower, and a loop may use no more of Flower than its arithmetic."""
     texts = [file.read_bytes() for file in own_imports(script, folders)]
-    named = {name for text in texts for name in _IMPORT.findall(text)}
-    if b"nvflare" in named:
+    named = {name for text in texts for name in packages_named(text)}
+    if "nvflare" in named:
         return "nvflare"
-    return "flwr" if named and any(map(_FLOWER_START.search, texts)) else PLAIN
+    return "flwr" if "flwr" in named and any(map(_FLOWER_START.search, texts)) else PLAIN
 
 
 def framework_of_module(name: str, *folders: Path) -> str:

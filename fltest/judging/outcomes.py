@@ -45,7 +45,7 @@ def check_outcomes(run: RunResult, checks: Sequence[Verdict], label: str) -> lis
             test_type="app",
             name=f"{run.run_name}, {label} :: {check.name}",
             status=check.status,
-            detail=check.message + (_probed(check.clients) if check.status == "PASS" and check.clients else ""),
+            detail=detail_of(check),
             evidence={"run_ids": [run.run_id], "check": check.name, **_evidence_of(check)},
             warnings=[check.warning] if check.warning else [],
         )
@@ -53,8 +53,10 @@ def check_outcomes(run: RunResult, checks: Sequence[Verdict], label: str) -> lis
     ]
 
 
-def _probed(clients: list[int | str]) -> str:
-    return f" (probed: client {_first(list(map(str, clients)))})"
+def detail_of(check: Verdict) -> str:
+    """Return a check's message. A PASS names the clients that it speaks of, unless that is all."""
+    probed = check.clients if check.status == "PASS" else None
+    return check.message + (f" (probed: client {_first(list(map(str, probed)))})" if probed else "")
 
 
 def _evidence_of(check: Verdict) -> dict[str, Any]:
@@ -116,7 +118,7 @@ def _outcome(run: RunResult, label: str) -> Outcome:
     supplied = " (supplied)" if run.aggregation == "supplied" else ""
     return Outcome(
         test_type="audit",
-        name=f"{run.run_name}{supplied}, {label}",
+        name=f"{run.run_name}{supplied}, {label}".removesuffix(", "),
         status=status,
         detail="\n".join(lines),
         evidence=evidence,

@@ -16,7 +16,7 @@ from fltest.checks._replay import PROBED_ROUNDS
 from fltest.config.apps import PLAIN
 from fltest.config.job import Job
 from fltest.config.spec import app_of
-from fltest.judging.outcomes import crash_kind, describe
+from fltest.judging.outcomes import describe, detail_of
 from fltest.pipeline.interpreter import cell_command
 from fltest.pipeline.launcher import FIRST_HASH_SEED, Launcher, describe_status
 from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, CellRecord, read_cell
@@ -66,6 +66,7 @@ class Replay:
         if self.cause not in failures:
             raise FLTestError(f"{folder} has no failure {cause}; it has {', '.join(failures)}")
         self._record, self._finding = record, failures[self.cause]
+        self.others = [name for name in failures if name != self.cause]
         self.round = self._finding.round if self._finding else len(record.history) + 1
         self._inputs = inputs_folder(record.run_id, job.spec.base_dir)
         secrets = job.secrets_file and self._inputs / SECRETS_FILE
@@ -87,28 +88,33 @@ class Replay:
             has_post_mortem=has_pdb,
         )
         tell(f"replaying {self.cause}: {self._what(focus)}")
-        error = self._in_foreground(focus)
-        if not self._finding and not self._record.mishap:
-            return self._of_crash(error, focus)
+        has_raised = self._in_foreground(focus)
+        # The recorded inputs are the old code's, and a call that runs alone lacks its past. So only an audit can tell.
         rounds = max(self.round, PROBED_ROUNDS)
         if self._finding and rounds < len(self._record.history) and self._framework != PLAIN:
             tell(f"auditing {rounds} rounds, to see whether it is still there")
             if (finding := _failures(self._audit(rounds)).get(self.cause)) is not None:
                 return Replayed(True, "\n".join(describe(finding)))
         tell("auditing the whole run, to see whether it is still there")
-        return self._of_audit(self._audit(None))
+        found = self._verdict(self._audit(None))
+        if focus.inputs and self.cause == CRASHED and found.is_there != has_raised:
+            what = (
+                "did not stop; --from-start shows this error" if found.is_there else "stopped on its old inputs alone"
+            )
+            return Replayed(found.is_there, f"{found.evidence}\nthe replay above {what}")
+        return found
 
     def _what(self, focus: Focus) -> str:
         names = [file.name for file in focus.inputs.iterdir() if file.name != SECRETS_FILE] if focus.inputs else []
         if self.cause in names:
-            whose = f"of client {self._finding.client} in round {self.round}" if self._finding else "that stopped"
-            return f"the call {whose}, from its recorded inputs"
+            whose = f"of client {self._finding.client}" if self._finding else "that stopped"
+            return f"the call {whose} in round {self.round}, from its recorded inputs"
         if any(name.startswith("reply") for name in names):
             return f"the server up to round {self.round}, with that round's recorded replies"
         return f"the app from its start, up to round {self.round}"
 
-    def _in_foreground(self, focus: Focus) -> str | None:
-        """Return the error with which the app stopped, if it did."""
+    def _in_foreground(self, focus: Focus) -> bool:
+        """Return whether the app stopped with an error, which it has then shown."""
         variables = {"PYTHONHASHSEED": FIRST_HASH_SEED, INPUT_VARIABLE: "0", FOCUS_VARIABLE: focus.model_dump_json()}
         before = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the app and its debugger
         with tempfile.TemporaryDirectory() as folder:
@@ -118,14 +124,9 @@ class Replay:
                 status = subprocess.call(command, env={**os.environ, **ENVIRONMENT, **variables})
             finally:
                 signal.signal(signal.SIGINT, before)
-            record = _record_in(Path(folder))
         if status == INTERRUPTED:
             raise KeyboardInterrupt
-        if status and not (record and not record.cannot_run):
-            raise CannotRunError(
-                f"it could not run: {record.error if record else describe_status(status, Path(folder))}"
-            )
-        return record.error if record else None
+        return bool(status)
 
     def _audit(self, rounds: int | None) -> CellRecord:
         spec, launcher = self._job.spec, Launcher()
@@ -141,14 +142,7 @@ class Replay:
                 raise CannotRunError(f"it could not run: {describe_status(status, Path(folder))}")
         return record
 
-    def _of_crash(self, error: str | None, focus: Focus) -> Replayed:
-        if not error:
-            return Replayed(False, "what stopped with the error now runs to its end")
-        if focus.inputs and crash_kind(error) != crash_kind(self._record.error or ""):
-            error += "\nthat is another error; if the call needs what earlier ones left behind, add --from-start"
-        return Replayed(True, error)
-
-    def _of_audit(self, record: CellRecord) -> Replayed:
+    def _verdict(self, record: CellRecord) -> Replayed:
         """A failure is gone only if what found it was made again, and holds."""
         if self.cause in (failures := _failures(record)):
             finding = failures[self.cause]
@@ -164,7 +158,6 @@ class Replay:
         if self._finding and not question and not is_judged:
             why = record.audit.inconclusive.get(self.round, "it did not run")
             raise FLTestError(f"cannot tell whether {self.cause} is gone, as round {self.round} was not judged: {why}")
+        checked = [detail_of(check) for check in answers]
         others = f"; the app fails with {', '.join(failures)}" if failures else ""
-        return Replayed(
-            False, (answers[0].message if answers else f"no round of {len(record.history)} has it") + others
-        )
+        return Replayed(False, (checked[0] if checked else f"{len(record.history)} rounds ran without it") + others)

@@ -7,6 +7,8 @@ from fltest.config.labels import Params, show, varying_knobs
 from fltest.records.reports import Cause, Outcome, RunResult
 from fltest.testing.verdict import check_name
 
+LEAST_IN_SAMPLE = 3  # failing experiments, and passing ones
+
 
 def signature(outcome: Outcome) -> str:
     """Two failures with one signature fail in the same way."""
@@ -22,7 +24,10 @@ def _test_of(outcome: Outcome, runs: Mapping[str, RunResult]) -> tuple[object, .
 
 
 class Leads:
-    """A setting is one if all that fail in some way have it, and one of them passes when that alone is changed."""
+    """A setting is one if all that fail in some way have it, and one of them passes when that alone is changed.
+
+    A sample of a grid has no such pairs. There it is the one setting that parts several failures from several passes.
+    """
 
     def __init__(self, outcomes: Sequence[Outcome], runs: Mapping[str, RunResult]) -> None:
         self._runs, self._passing = runs, defaultdict[tuple[object, ...], list[Params]](list)
@@ -55,8 +60,10 @@ class Leads:
             others = (params for params in passing if params.get(name) != first[name])
             return not set(map(rest, failing)).isdisjoint(map(rest, others))
 
-        common = (name for name in varying if name in first and all(one.get(name) == first[name] for one in failing))
-        return {name: first[name] for name in common if decides(name)}
+        common = [name for name in varying if name in first and all(one.get(name) == first[name] for one in failing)]
+        parting = [name for name in common if all(params.get(name) != first[name] for params in passing)]
+        are_several = min(len({show(params) for params in some}) for some in (failing, passing)) >= LEAST_IN_SAMPLE
+        return {name: first[name] for name in common if decides(name) or (are_several and parting == [name])}
 
 
 def group_causes(outcomes: Sequence[Outcome], runs: Sequence[RunResult]) -> list[Cause]:

@@ -80,6 +80,40 @@ def test_a_failure_is_not_called_gone_when_its_check_cannot_be_made(app, replay)
     assert "has no failure other; it has " in replay("other").stderr
 
 
+def test_a_crash_that_needs_earlier_calls_is_still_there_although_its_call_alone_ends(app, replay):
+    app(
+        NUMPY_APP,
+        {
+            "client.py": {
+                "app = Client": "SEEN = []\napp = Client",
+                TRAINS: f"    SEEN.append([0][len(SEEN)])\n{TRAINS}",
+            }
+        },
+    )
+    done = replay()
+    assert (done.returncode, "did not stop; --from-start shows this error" in done.stdout) == (1, True)
+
+
+def test_a_servers_crash_is_gone_once_the_client_that_caused_it_is_mended(app, replay):
+    misnamed = {'({"num-examples": len(x)})}': '({"n": len(x)})}'}
+    app(NUMPY_APP, {"client.py": misnamed})
+    done = replay(edits={"client.py": undone(misnamed)})
+    assert (done.returncode, "stopped on its old inputs alone" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "place"),
+    [
+        ("Loop()", "start"),
+        ("Stale()", "configure_train"),
+        ("FedAvg(evaluate_metrics_aggr_fn=plain_mean)", "plain_mean"),
+    ],
+)
+def test_pdb_stops_in_the_part_of_the_server_that_fails(app, replay, strategy, place):
+    app(NUMPY_APP, {"strategies.py": UNWEIGHTED}, run_config={"strategy": strategy}, strategy="fedavg")
+    assert re.search(rf"> .*strategies.py\(\d+\){place}\(\)", replay("--pdb", typed="q\n").stdout)
+
+
 def test_without_the_recorded_inputs_the_app_runs_up_to_the_failing_round(app, replay):
     stops = "    assert message.content['config']['server-round'] < 2\n"
     app(NUMPY_APP, {"client.py": {TRAINS: SAYS + stops + TRAINS}}, num_rounds=9)

@@ -84,6 +84,13 @@ def test_a_lead_is_given_only_where_it_can_be_true():
     assert "only with" not in terminal(overview_of([made_up_run(seed=1, error="broke"), wrong]))
 
 
+def test_a_sample_of_a_grid_names_the_one_setting_that_parts_its_failures_from_its_passes():
+    passing = [made_up_run(model_name="MLP", seed=seed) for seed in (1, 2, 3)]
+    failing = [made_up_run(model_name="LeNetBN", seed=seed, finding=UNWEIGHTED) for seed in (4, 5, 6)]
+    assert "only with model_name LeNetBN\n" in terminal(overview_of(passing + failing))
+    assert "only with" not in terminal(overview_of(passing + failing[:2]))
+
+
 def test_a_setting_without_effect_is_not_put_down_to_the_seed():
     relation = {"relation": "has_effect", "parameter": "client_lr", "values": [0.1, 0.2]}
     config = config_of(testing={"metamorphic": [relation]})

@@ -148,7 +148,7 @@ def test_a_kept_trace_gives_the_cells_own_verdict_again(tmp_path):
     assert command(tmp_path, "audit", trace, "--strategy", "fedprox").returncode == 0
     again, cell = (read_report(tmp_path / "reports" / name).runs[0] for name in ("trace_audit.json", "test_run.json"))
     assert again.audit.error_over_bound == cell.audit.error_over_bound
-    assert "trained with proximal_mu 0.1, not 0" in command(tmp_path, "audit", trace).stdout
+    assert "trained with proximal_mu 0.1, not 0" in command(tmp_path, "audit", trace, "--strategy", "fedavg").stdout
 
 
 @pytest.mark.slow
@@ -159,7 +159,7 @@ def test_snakemakes_own_options_work_and_lose_nothing(tmp_path):
         return done.stdout
 
     def contents():
-        return {file: file.read_bytes() for file in [*stamps(tmp_path), *tmp_path.glob("reports/*")]}
+        return {file: file.read_bytes() for file in [*stamps(tmp_path), *tmp_path.glob("reports/test*")]}
 
     assert run("--dry-run").count("    output: results/cells/") == 2
     assert "PASS: 3 PASS" in run("--no-hooks")

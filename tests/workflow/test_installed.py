@@ -28,7 +28,7 @@ def test_a_diff_and_an_apps_audit_through_pytest(tmp_path, source):
     bin = folder / "env" / "bin"
     subprocess.run([bin / "python", "-m", "pip", "install", "--no-deps", "--ignore-installed", package], check=True)
     assert (site / "fltest" / "_workflow" / "Snakefile").exists()
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))}
     for words in (["init"], ["diff", "fltest.yaml"]):
         subprocess.run(
             [ROOT / "scripts" / "offline.sh", bin / "fltest", *words], cwd=folder, env=environment, check=True

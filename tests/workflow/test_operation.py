@@ -132,15 +132,15 @@ def test_missing_data_fails_its_cells_with_the_fix_and_no_other(tmp_path):
 @pytest.mark.slow
 def test_a_long_cell_shows_its_progress_and_goes_on_after_a_kill(tmp_path):
     (tmp_path / "slow.py").write_text(
-        "import os, time\n"
+        "import time\n"
         "class Slow:\n"
         "    def update(self, trained, received, turn):\n"
-        "        time.sleep(float(os.environ.get('PAUSE', 0)))\n"
+        "        time.sleep(turn.round <= 15)\n"
         "        return trained\n"
     )
     write_config(tmp_path, num_clients=1, num_rounds=100, defenses=["slow.py:Slow"])
     options = {"cwd": tmp_path, "start_new_session": True, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(FLTEST, env=os.environ | {"PAUSE": "1"}, **options) as process:
+    with subprocess.Popen(FLTEST, **options) as process:
         line = next(line for line in process.stdout if "a round" in line)
         wait_until(lambda: list(tmp_path.glob("results/cells/*/checkpoint.zip")))
         os.killpg(process.pid, signal.SIGINT)

@@ -76,6 +76,7 @@ class RecordingGrid(_Base):
     def pull_messages(self, message_ids: Iterable[str]) -> list[Any]:
         arrived = self._courier.inbox.take(message_ids)
         self._courier.listener.note_arrivals(arrived)
+        self._courier.listener.note_handover()
         return list(arrived.values())
 
     def send_and_receive(self, messages: Iterable[Any], *, timeout: float | None = None) -> list[Any]:
@@ -83,6 +84,7 @@ class RecordingGrid(_Base):
         with self._courier.listener.sending_together() if is_main else nullcontext():
             replies = [reply for _, reply in self._send(list(messages), timeout, is_awaited=True).values() if reply]
         replies = self._courier.listener.in_arrival_order(replies, lambda reply: reply.metadata.src_node_id)
+        self._courier.listener.note_handover()
         return self._sequels.try_orders(replies) if is_main else replies
 
     def _send(self, messages: list[Any], timeout: float | None, *, is_awaited: bool) -> dict[str, tuple[int, Any]]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from fltest._base.arrays import Weights, digest
 from fltest._base.rounds import ClientId, Reply
 from fltest._base.seeds import derive_seed
+from fltest.apps import debugging
 from fltest.apps.errors import place_of
 from fltest.apps.recording import AggregateAgain, RoundRecorder
 from fltest.apps.steps import StepReader
@@ -117,6 +118,11 @@ class ServerListener:
         for trained in filter(None, (self._under_way.pop(ticket, None) for ticket in tickets)):
             self._trained.append(replace(trained, reply=replace(trained.reply, turn=next(self._turns))))
 
+    def note_handover(self) -> None:
+        """Hear that replies are being returned to the server's code."""
+        if self._trained and not self._awaits_strategy:
+            debugging.note_handover(self._recorder.number)
+
     def _shows_result(self, client: int, kind: str, model: Weights) -> bool:
         """Without a strategy, a round's aggregate is the next model that goes out."""
         if self._is_asynchronous and self._versions:
@@ -188,6 +194,7 @@ class ServerListener:
 
     def _configure(self, strategy: Any, method: Any, given: inspect.BoundArguments) -> Any:
         self._awaits_strategy = not self._trained
+        debugging.note_stage(self._recorder.number, "delivery")
         return self._prepare(strategy, method, given)
 
     def _aggregate(self, strategy: Any, method: Any, given: inspect.BoundArguments) -> Any:
@@ -231,6 +238,7 @@ class ServerListener:
         if is_legacy:
             key = list(given.arguments)[1]
             given.arguments[key] = self.in_arrival_order(list(given.arguments[key]), lambda pair: pair[0].node_id)
+        debugging.note_stage(self._recorder.number - 1, "evaluation")
         returned = method(*given.args, **given.kwargs)
         reported = {**(returned[1] or {}), "loss": returned[0]} if is_legacy and returned else returned or {}
         function = getattr(

@@ -66,7 +66,7 @@ class SiteCall:
         """Store it for `fltest replay`, after the site's earlier calls if the folder `kept` has them all."""
         earlier = [kept / f"{turn}_{self.site}" for turn in range(1, self.turn)]
         calls = [pickle.loads(one.read_bytes()) for one in earlier] if all(map(Path.exists, earlier)) else []
-        if self.script and not Path(self.script.path).is_absolute():
+        if self.script and not Path(self.script.path).is_absolute() and not file.exists():  # the first site's stays
             write_atomically(file, pickle.dumps([*calls, self]))
 
 
