@@ -89,12 +89,15 @@ def note_stage(round: int, stage: Stage) -> None:
 
 
 class _Returning(pdb.Pdb):
-    """It makes its first stop in the app's own code, and not in what runs on the way back there."""
+    """It makes its first stop at a line of the app's own, and not in what runs on the way back there."""
 
     _has_stopped = False
 
-    def stop_here(self, frame: FrameType) -> bool:
+    def dispatch_line(self, frame: FrameType) -> Any:
         self._has_stopped |= bool(own_file(frame.f_code.co_filename))
+        return super().dispatch_line(frame)
+
+    def stop_here(self, frame: FrameType) -> bool:
         return self._has_stopped and super().stop_here(frame)
 
 

@@ -323,7 +323,8 @@ def test_an_apps_page_has_the_place_the_federation_what_was_probed_and_commands_
     expect(page.locator(".federation .FAIL")).to_have_count(1)
     expect(page.locator("#coverage")).to_contain_text("in the first 2 rounds only")
     assert page.locator("#coverage").bounding_box()["y"] < page.locator("#grid").bounding_box()["y"]
-    acceptance, again = page.locator(".cause .command code").all_text_contents()
+    replay, acceptance, again = page.locator(".cause .command code").all_text_contents()
+    assert "setting_ignored is still there" in command(app, *shlex.split(replay)[1:]).stdout
     with (app / "pyproject.toml").open("a") as file:
         file.write(f"\n{acceptance}\n")
     assert command(app, *shlex.split(again)[1:]).returncode == 0
