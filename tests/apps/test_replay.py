@@ -73,6 +73,14 @@ def test_an_aggregation_gets_the_recorded_replies_and_no_client_trains(app, repl
     assert f"{record.audit.finding.cause} is still there\n    round 1, aggregation" in done.stdout
 
 
+def test_a_late_rounds_replies_are_kept_once_it_has_failed(app, replay):
+    late = {"        layers = zip(*models": "        counts **= server_round != 5\n        layers = zip(*models"}
+    edits = {"strategies.py": late, "client.py": {TRAINS: SAYS + TRAINS}}
+    app(NUMPY_APP, edits, run_config={"strategy": "Rule(mean)"}, strategy="fedavg", num_rounds=8)
+    done = replay()
+    assert (done.returncode, set(re.findall(r"training \d (\d)", done.stdout))) == (1, set("1234"))
+
+
 def test_a_failure_is_not_called_gone_when_its_check_cannot_be_made(app, replay):
     app(NUMPY_APP, {"client.py": NOT_SENT})
     done = replay(edits={"server.py": {"    chosen.start(": "    1 / 0\n    chosen.start("}})

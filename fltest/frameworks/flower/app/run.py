@@ -58,6 +58,7 @@ def run(job: Job, app: App, scratch: Path) -> FlowerClients:
         clients.tape.keep_crash()
         raise
     courier.listener.finish()
+    clients.tape.end_round()
     status.add_params({"num_clients": clients.count})
     return clients
 

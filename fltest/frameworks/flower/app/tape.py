@@ -39,10 +39,11 @@ class TapedCall:
 
 
 class Tape:
-    """It holds the first rounds, those that failed, and the last two. Their tensors lie in files."""
+    """It holds the first rounds and those that failed in files. The open round shares its bytes with the server."""
 
     def __init__(self, recorder: RoundRecorder) -> None:
         self._recorder, self._calls = recorder, list[TapedCall]()
+        self._recent: list[TapedCall] = []  # of the open round, unless they are in files already
         self._counts: Counter[int] = Counter()
         self._open: TapedCall | None = None
         self._has_crashed = False
@@ -50,6 +51,8 @@ class Tape:
 
     def begin(self, call: TapedCall) -> TapedCall:
         """Note a call before it is made, as the client may change its message and its state."""
+        if self._recent and call.round > self._recent[0].round:
+            self.end_round()
         self._counts[call.client] += 1
         name = f"reply {call.client} {self._counts[call.client]}"
         self._open = replace(call, name=name, message=copy.deepcopy(call.message), state=copy.deepcopy(call.state))
@@ -60,17 +63,24 @@ class Tape:
         call = self._open
         assert call
         call.reply, call.is_own, self._open = copy.deepcopy(reply), is_own, None
-        # The trace has the tensors of a client's own call already.
-        store: Callable[[Weights], Weights] = self._recorder.held if is_own else spilled
+        store_tensors(call.state, spilled)
+        if is_own:  # the trace has its tensors already
+            self._hold(call, self._recorder.held)
+        else:
+            self._recent.append(call)
+
+    def end_round(self) -> None:
+        """Free the open round's memory. Its calls go to files if they may be needed."""
+        failed = {finding.round for finding in self._recorder.first_findings}
+        for call in self._recent:
+            if call.round in failed or call.round <= PROBED_ROUNDS:
+                self._hold(call, spilled)
+        self._recent = []
+
+    def _hold(self, call: TapedCall, store: Callable[[Weights], Weights]) -> None:
         for message in (call.message, call.reply):
             if isinstance(message, Legacy) or (hasattr(message, "has_content") and message.has_content()):
                 store_tensors(message, store)
-        store_tensors(call.state, spilled)
-        if self._calls and self._calls[-1].round != call.round:
-            failed = {finding.round for finding in self._recorder.first_findings}
-            self._calls = [
-                one for one in self._calls if one.round in failed or not PROBED_ROUNDS < one.round < call.round - 1
-            ]
         self._calls.append(call)
 
     def keep(self, findings: Sequence[Finding]) -> None:
@@ -78,7 +88,7 @@ class Tape:
         for finding in findings:
             own = [
                 one
-                for one in self._calls
+                for one in (*self._calls, *self._recent)
                 if (one.round, one.client, one.action) == (finding.round, finding.client, finding.action or "train")
             ]
             if own and finding.is_of_a_call:
@@ -98,7 +108,7 @@ class Tape:
         self.keep(self._recorder.first_findings)
 
     def _keep_replies(self, round: int) -> None:
-        for call in () if self.has_masks else self._calls:
+        for call in () if self.has_masks else (*self._calls, *self._recent):
             if _is_answered(call.round, round) and not (self._recorder.inputs / call.name).exists():
                 self._store(call.name, replace(call, message=None, state=None))
 
