@@ -2,18 +2,16 @@
 
 import bdb
 import functools
+import importlib
 import logging
 import os
-import pdb
 import sys
 import traceback
 from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
-from types import FrameType
 from typing import Any, NoReturn
 
-from fltest.apps.errors import ON_ERROR, note_error, own_file, own_frames
+from fltest.apps.errors import ON_ERROR, note_error, own_file
 from fltest.federation.status import CellStatus
 from fltest.records.findings import Stage
 from fltest.records.replays import FOCUS_VARIABLE, Focus
@@ -52,20 +50,15 @@ def allow_breakpoints(*, are_allowed: bool) -> None:
     os.environ[BREAKPOINT_VARIABLE] = _USERS_BREAKPOINT if are_allowed else "0"
 
 
+def _stepping() -> Any:
+    return importlib.import_module("fltest.apps.stepping")
+
+
 def step_in(*, is_aggregation: bool = False) -> None:
-    """Under `--pdb`, stop at the app's next function in this thread, or at a framework's own that aggregates."""
-
-    def wait(frame: FrameType, event: str, value: Any) -> Any:
-        code = frame.f_code
-        is_frameworks = is_aggregation and code.co_name.startswith("aggregate") and "-packages/" in code.co_filename
-        if not (is_frameworks or own_file(code.co_filename)):
-            return None
-        (debugger := pdb.Pdb()).set_trace(frame)
-        return debugger.trace_dispatch
-
+    """Under `--pdb`, stop at the app's next function, or at a framework's own that aggregates."""
     if (one := focus()) and one.steps_in:
         one.steps_in = False
-        sys.settrace(wait)
+        _stepping().at_next_function(is_aggregation=is_aggregation)
 
 
 def call_alone(work: Callable[..., Any], who: str, *arguments: Any) -> NoReturn:
@@ -88,25 +81,11 @@ def note_stage(round: int, stage: Stage) -> None:
         step_in(is_aggregation=stage == "aggregation")
 
 
-class _Returning(pdb.Pdb):
-    """It makes its first stop at a line of the app's own, and not in what runs on the way back there."""
-
-    _has_stopped = False
-
-    def dispatch_line(self, frame: FrameType) -> Any:
-        self._has_stopped |= bool(own_file(frame.f_code.co_filename))
-        return super().dispatch_line(frame)
-
-    def stop_here(self, frame: FrameType) -> bool:
-        return self._has_stopped and super().stop_here(frame)
-
-
 def note_handover(round: int) -> None:
     """Hear that a server's own loop is being given a round's replies. Under `--pdb`, stop at its next line."""
     if (one := focus()) and one.steps_in and round == one.round and one.stage not in _SERVERS_PART:
-        for frame, _ in islice(own_frames(), 1):
-            one.steps_in = False
-            _Returning().set_trace(frame)
+        one.steps_in = False
+        _stepping().at_next_line()
 
 
 def note_end(round: int, *, is_evaluated: bool) -> None:
@@ -136,7 +115,7 @@ def _show(error: BaseException, note: Callable[[], None]) -> None:
             stack = stack.tb_next
         traceback.print_exception(type(error), error, stack or error.__traceback__)
         if one.has_post_mortem and error.__traceback__:
-            pdb.post_mortem(error.__traceback__)
+            _stepping().at_error(error.__traceback__)
         if isinstance(error, KeyboardInterrupt):
             _end(QUIT)
         note()

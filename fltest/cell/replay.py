@@ -37,8 +37,8 @@ def replay_cell(folder: Path) -> int:
             attach_editor()  # it follows a process only if it knows the parent
             os.fork = posix.fork
             work = partial(work_on_app, job, scratch, status, enclosure)
-            error = in_foreground(work, status, lambda: (scratch / ENDED).exists() or (scratch / QUIT).exists())
-        return INTERRUPTED if (scratch / QUIT).exists() else FAILED if error else 0
+            has_failed = in_foreground(work, status, lambda: (scratch / ENDED).exists() or (scratch / QUIT).exists())
+        return INTERRUPTED if (scratch / QUIT).exists() else FAILED if has_failed else 0
     except KeyboardInterrupt:  # the command was ended
         return INTERRUPTED
     finally:

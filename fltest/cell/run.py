@@ -91,7 +91,9 @@ def _run(folder: Path, scratches: contextlib.ExitStack, lifeline: Any) -> tuple[
 def _keep_inputs(job: Job, record: CellRecord, inputs: Path) -> None:
     """Without them a replay runs the app from its start, so a home that cannot be written is no error."""
     with contextlib.suppress(OSError):
-        if job.secrets_file and (record.error or (record.audit and record.audit.findings_with_checks)):
+        # Whether a mechanism's ε is as stated is decided later, by the report.
+        may_fail = record.error or (record.audit and (record.audit.findings_with_checks or record.audit.mechanisms))
+        if job.secrets_file and may_fail:
             write_atomically(inputs / SECRETS_FILE, json.dumps(job.spec.secrets))
         keep_inputs(inputs, inputs_folder(record.run_id, job.spec.base_dir))
 

@@ -74,8 +74,8 @@ def supervise(
         progress.close()
 
 
-def in_foreground(work: Callable[[], None], status: CellStatus, has_ended: Callable[[], bool]) -> str | None:
-    """As `supervise`, for work that has the terminal and may wait at a debugger's prompt for any time."""
+def in_foreground(work: Callable[[], None], status: CellStatus, has_ended: Callable[[], bool]) -> bool:
+    """Return whether the work failed. It has the terminal, and may wait at a debugger's prompt for any time."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if (worker := os.fork()) == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -87,8 +87,7 @@ def in_foreground(work: Callable[[], None], status: CellStatus, has_ended: Calla
         while True:
             done, code = os.waitpid(worker, os.WNOHANG)
             if done or status.error() or has_ended():
-                died = f"the app's process died ({_ending(code)})" if done and code else None
-                return status.error() or (None if has_ended() else died)
+                return bool(status.error() or (done and code and not has_ended()))
             time.sleep(POLL_SECONDS / 5)
     finally:
         _end_descendants(worker)

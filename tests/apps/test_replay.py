@@ -140,6 +140,11 @@ def test_only_the_latest_runs_inputs_are_kept_and_only_their_user_can_read_them(
     assert (tmp_path / "replays").stat().st_mode & 0o77 == 0
 
 
+def test_an_audit_loads_no_debugger_whose_modules_would_hide_the_apps_own(app, tmp_path):
+    (source := edited_copy(NUMPY_APP, tmp_path / "source", {})).joinpath("code.py").write_text("RATE = 0.2")
+    assert app(source, {"server.py": {"import strategies": "import strategies\nfrom code import RATE"}}).error is None
+
+
 def test_a_folder_that_is_no_audit_is_refused(tmp_path):
     done = command(tmp_path, "replay", ".")
     assert (done.returncode, "holds no app's audit" in done.stderr) == (2, True)
