@@ -108,6 +108,8 @@ def _end(how: str) -> NoReturn:
 def _show(error: BaseException, note: Callable[[], None]) -> None:
     """The supervisor ends all processes once an error is noted, so that comes after the post-mortem."""
     if one := focus():
+        if any((one.scratch / how).exists() for how in (ENDED, QUIT)):  # in a client's process, whose end this is
+            _end(ENDED)
         if isinstance(error, bdb.BdbQuit) or isinstance(error.__cause__ or error.__context__, bdb.BdbQuit):
             _end(QUIT)
         stack = error.__traceback__

@@ -161,6 +161,7 @@ def test_a_legacy_script(app, replay, keys):
     cause = failures(app(APPS / "scripts", {"sites.py": wrong}, **keys))[0]
     done = replay(cause, edits={"sites.py": {"(w,) = parameters": "(w,) = parameters; breakpoint()"}}, typed="p w\nc\n")
     assert (done.returncode, done.stdout.count("(Pdb) array([1., 1., 1., 1.])")) == (1, 1)
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.slow
