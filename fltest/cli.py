@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fltest._base.errors import CANNOT_RUN, INTERRUPTED, FLTestError, plain_message
+from fltest._base.importing import importing
 from fltest._base.secrets import masked, secrets_in
 
 
@@ -147,7 +148,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, _, function = arguments.handler.partition(":")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return getattr(importlib.import_module(f"fltest.commands.{module}"), function)(arguments)
+        with importing():
+            handler = getattr(importlib.import_module(f"fltest.commands.{module}"), function)
+        return handler(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # as in `fltest schema | head`

@@ -1,5 +1,6 @@
 """Models and examples as plain arrays: what crosses every seam."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -30,13 +31,19 @@ def float_names(weights: Weights) -> list[str]:
     return [name for name, array in weights.items() if is_float(array)]
 
 
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    """NumPy puts a type's name together anew each time, which takes longer than reading a small tensor."""
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype)
+
+
 def to_numpy(tensor: Any) -> tuple[np.ndarray, str]:
     """A tensor of any library as an array, and its own type. NumPy has no bfloat16; float32 holds it exactly."""
-    is_bfloat16 = "bfloat16" in str(getattr(tensor, "dtype", ""))
+    is_bfloat16 = "bfloat16" in _name_of(getattr(tensor, "dtype", ""))
     if hasattr(tensor, "detach"):
         tensor = (tensor.float() if is_bfloat16 else tensor).detach().cpu()
     array = np.asarray(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
-    return (array.astype(np.float32), "bfloat16") if is_bfloat16 else (array, array.dtype.name)
+    return (array.astype(np.float32), "bfloat16") if is_bfloat16 else (array, _name_of(array.dtype))
 
 
 def in_kind_of(old: Any, array: np.ndarray) -> Any:

@@ -11,15 +11,18 @@ from pathlib import Path
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
     """Give another name to write under, and then rename the file. Its folder is made if need be."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    # It looks first, since in an audit each call that may change a file waits for the monitor.
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield draft
         draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
+    except BaseException as error:
         draft.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

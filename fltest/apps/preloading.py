@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from fltest._base.importing import importing
 from fltest._base.sources import packages_named
 
 
@@ -17,5 +18,5 @@ def uses_torch(files: Iterable[Path]) -> bool:
 
 def preload_torch() -> None:
     """It can be seeded and watched only once it is loaded. If it is missing, the app's own import will say so."""
-    with suppress(ImportError):
+    with suppress(ImportError), importing():
         importlib.import_module("torch")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fltest._base.errors import CannotRunError
+from fltest._base.importing import importing
 from fltest.apps.errors import allow_stack_dumps
 from fltest.apps.preloading import preload_torch
 from fltest.checks._replay import Clients, ReplayError
@@ -57,7 +58,8 @@ def run_app(job: Job, app: App, scratch: Path) -> None:
 def _runner(framework: str) -> Any:
     """No code of the app's has run yet, so whatever fails here is the environment's."""
     try:
-        return importlib.import_module(RUNNERS[framework])
+        with importing():
+            return importlib.import_module(RUNNERS[framework])
     except Exception as error:
         raise CannotRunError(
             f"FLTest cannot work with {framework} {metadata.version(framework)} in {sys.prefix} "

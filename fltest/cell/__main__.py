@@ -5,10 +5,13 @@ import json
 import sys
 from pathlib import Path
 
-from fltest.cell.environment import SHARED, describe_environment
-from fltest.cell.replay import replay_cell
-from fltest.cell.run import run_cell
-from fltest.config.backends import backends
+from fltest._base.importing import importing
+
+with importing():
+    from fltest.cell.environment import SHARED, describe_environment
+    from fltest.cell.replay import replay_cell
+    from fltest.cell.run import run_cell
+    from fltest.config.backends import backends
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m fltest.cell")

@@ -14,6 +14,7 @@ from typing import Any
 from fltest._base import usercode
 from fltest._base.errors import INTERRUPTED, CannotRunError, plain_message
 from fltest._base.files import write_atomically
+from fltest._base.importing import importing
 from fltest.apps.debugging import attach_editor, focus
 from fltest.apps.errors import ask_for_stacks, dumped_line, note_error
 from fltest.cell.edits import edited_file
@@ -170,8 +171,9 @@ def _work(job: Job, folder: Path, scratch: Path, status: CellStatus, enclosure: 
             from fltest.hunting.run import run_hunt
 
             return run_hunt(job, scratch)
-        from fltest.federation.facade import run_backend  # torch, unless the process is warm
-        from fltest.federation.on_disk import CellContext
+        with importing():  # torch, unless the process is warm
+            from fltest.federation.facade import run_backend
+            from fltest.federation.on_disk import CellContext
 
         checkpoint = Checkpoint(folder / CHECKPOINT_FILE, scratch, job.spec, partial(edited_file, job))
         context = CellContext(scratch, None if job.keep_trace else checkpoint)  # which holds no past round's arrays

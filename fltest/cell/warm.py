@@ -5,7 +5,6 @@ comes with one end of a pipe, which gives a cell's folder and takes its exit sta
 """
 
 import contextlib
-import gc
 import importlib
 import os
 import signal
@@ -15,6 +14,7 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from fltest._base.importing import importing
 from fltest.attacks import ATTACKS
 from fltest.cell.edits import files_of_part
 from fltest.cell.environment import SHARED, installed_versions
@@ -28,8 +28,8 @@ from fltest.strategies import STRATEGIES
 from fltest.trace.format import Aggregation, CallEntry, End, Header
 
 
+@importing()
 def _warm_up(modules: list[str]) -> None:
-    gc.disable()  # imports make no garbage worth the search
     for module in ("numpy.random", *modules):
         with contextlib.suppress(Exception):  # the cell that needs it imports it again, and reports the error
             importlib.import_module(module)
@@ -40,8 +40,6 @@ def _warm_up(modules: list[str]) -> None:
     installed_versions()  # which also loads the backends' descriptors
     for part in (SHARED, *backends()):
         files_of_part(part)
-    gc.freeze()  # a collection in a child would otherwise touch, and so copy, every page
-    gc.enable()
 
 
 def _answer(request: Connection, lifeline: Connection) -> None:

@@ -1,8 +1,10 @@
 """JUnit XML, and CSV files of the rounds and of the settings."""
 
+import csv
+import io
+import math
 from typing import Any
 
-import pandas
 from junitparser import Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from fltest.config.labels import show
@@ -72,5 +74,9 @@ def summary_csv(overview: Overview) -> bytes:
 
 
 def _csv(rows: list[dict[str, Any]]) -> bytes:
-    # The BOM makes Excel read UTF-8; `object` keeps whole numbers whole in columns with gaps.
-    return pandas.DataFrame(rows, dtype=object).to_csv(index=False).encode("utf-8-sig")
+    text = io.StringIO()
+    writer = csv.DictWriter(text, dict.fromkeys(name for row in rows for name in row))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({name: one for name, one in row.items() if not (isinstance(one, float) and math.isnan(one))})
+    return text.getvalue().encode("utf-8-sig")  # the BOM makes Excel read UTF-8
