@@ -1,66 +1,29 @@
-"""Writing the rounds that were recovered from a script as its trace, and saying what was understood."""
+"""Writing the rounds that were recovered from a script as its trace."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fltest._base.arrays import Weights, only
 from fltest._base.rounds import ClientId, Recovered, Reply
+from fltest.apps.loops.recorded import Recorded
+from fltest.apps.loops.roster import Roster
 from fltest.apps.loops.rounds import NOT_SEEN, Group, Rounds, counted_turns, mix_of
-from fltest.apps.loops.turns import Data, Sight, Turn, marks_of, own_name
+from fltest.apps.loops.turns import Sight, Turn, marks_of, own_name
 from fltest.apps.recording import RoundRecorder
 from fltest.checks._observation import Observation
 from fltest.checks._replay import (
-    NO_SECOND_CALL,
     PROBED_ROUNDS,
     Answer,
-    Change,
-    NoReplayError,
-    Reordering,
     SeenEnough,
-    Setting,
 )
 from fltest.config.job import Job
-from fltest.records.findings import Finding
 from fltest.strategies._definition import Work
 from fltest.trace.format import MODEL, SERVER, Server
-from fltest.trace.trace import Call
 
 MOST_OBSERVED = 8  # turns of each of the first rounds
 RECORDER = "add the three calls of fltest.Recorder, and audit its trace"
-
-
-class Recorded:
-    """A script's clients as the checks use them. No call can be made again, but some were watched as they ran."""
-
-    weight_name, weight_may_count_steps, shared_in_simulation = "the size of its data", False, None
-    evaluates_in_training = starts_afresh = sites_hold_their_own_files = False
-
-    def __init__(self) -> None:
-        self.answers: dict[str, tuple[Answer, dict[str, float]]] = {}  # with the μ that each may have had
-
-    def settings(self, call: Call) -> dict[str, Setting]:
-        """Return the script's variables that are named like FedProx's μ."""
-        return {name: Setting(value) for name, value in self.answers[call.id][1].items()}
-
-    def has_state(self, call: Call) -> bool:
-        """What a client keeps does not matter where nothing is replayed."""
-        return False
-
-    def reorderings(self) -> Sequence[Reordering]:
-        """None were tried."""
-        return ()
-
-    def keep_inputs(self, findings: Sequence[Finding]) -> None:
-        """A script is replayed from its start."""
-
-    def replay(self, call: Call, change: Change) -> Answer:
-        """Return what was seen of the call. Raises NoReplayError if anything is to be changed."""
-        if replace(change, stop=None) != Change():
-            raise NoReplayError(NO_SECOND_CALL)
-        return self.answers[call.id][0]
 
 
 class Recording:
@@ -77,20 +40,13 @@ class Recording:
             is_recovered=True,
         )
         self._run = object()
-        self._ids: dict[object, ClientId] = {}
-        self._counted: list[Data] = []
+        self.roster = Roster()
         self._evaluations: list[Observation] = []
         self._lines: set[tuple[str, ...]] = set()  # that have trained for an aggregate
         self._held: list[Group] = []  # until it is known that the script is a federation
         self.problem: str | None = None  # why it cannot be followed
         self.is_stopped = False
         self.turns = 0
-        self._drawn: set[int] = set()
-        self._sizes: dict[ClientId, int] = {}
-        self._population = 0
-        self._personal: list[str] = []
-        self._reset: set[str] = set()
-        self._without_formula = ""
 
     @property
     def done(self) -> int:
@@ -106,20 +62,11 @@ class Recording:
         """Hear of a turn. Raises SeenEnough, now and at each later one, when the script is to stop."""
         if not (self.is_stopped or self.problem):
             if turn.data.is_counted:
-                turn.data = self._same_rows(turn.data)
+                turn.data = self.roster.same_rows(turn.data)
             self.turns += 1
             self._rounds.add_turn(turn)
         if self.is_stopped or self.problem:
             raise SeenEnough
-
-    def _same_rows(self, data: Data) -> Data:
-        """Without a loader, a client is known by having most of the same rows."""
-        assert isinstance(data.mark, frozenset)
-        for known in self._counted:
-            if isinstance(known.mark, frozenset) and len(known.mark & data.mark) > 0.9 * len(known.mark | data.mark):
-                return known
-        self._counted = [*self._counted[-1000:], data]
-        return data
 
     def add_sight(self, sight: Sight) -> None:
         """Hear of a model that was used after the last turn."""
@@ -173,36 +120,20 @@ class Recording:
             return f"a round of {len(self._held[-1].turns)} turns was seen, but {self._held[-1].why}"
         return f"{self.turns} turn(s) of training were seen, and no round in which several clients train"
 
-    def _id_of(self, data: Data) -> ClientId:
-        """A client has the script's own number if that shows, and otherwise a name in the order of arrival."""
-        if data.mark not in self._ids:
-            is_free = data.member is not None and data.member.number not in self._ids.values()
-            self._ids[data.mark] = data.member.number if data.member and is_free else f"#{len(self._ids) + 1}"
-        self._sizes[self._ids[data.mark]] = data.size
-        self._population = max(self._population, len(data.member.sizes) if data.member else 0)
-        return self._ids[data.mark]
-
     def _record(self, group: Group) -> None:
         turns = counted_turns(group) if group.result else group.turns
-        ids: list[ClientId] = []
-        for turn in turns:  # a sampler may draw with replacement
-            own = self._id_of(turn.data)
-            ids.append(own if own not in ids else f"{own} in turn {len(ids) + 1}")
-        self._drawn.add(len(turns))
-        self._reset.update(group.reset)
-        self._personal = [name for name in self._personal or group.personal if name not in self._reset]
+        ids = self.roster.add_round(group, turns)
         if self._recorder.number <= PROBED_ROUNDS:
             are_twins = len({turn.data.mark for turn in turns}) == 1
             for turn, client in zip(turns, ids, strict=True):
-                if are_twins or client == self._ids[turn.data.mark]:
+                if are_twins or client == self.roster.ids[turn.data.mark]:
                     self._add_own_call(client, turn, group.result)
         names = list(group.result)
         if names and all(turn.sent.keys() >= {*names} for turn in turns):
             self._add_aggregation(group, turns, ids)
         else:
-            has_formula = group.why == NOT_SEEN
-            self._without_formula = self._without_formula if has_formula else f"; {group.why}"
-            self._recorder.end_unjudged(self._server, ids, group.why, has_formula=has_formula)
+            self.roster.add_unjudged(group)
+            self._recorder.end_unjudged(self._server, ids, group.why, has_formula=group.why == NOT_SEEN)
         if group.is_last_of_run or not names:
             self._run = object()
 
@@ -247,44 +178,24 @@ class Recording:
         sets = [sight.data.member for sight, _ in group.evaluations if sight.data]
         passes = {(sight.data and sight.data.mark) for sight, _ in group.evaluations}
         is_one_model = len({tuple(marks.values()) for _, marks in group.evaluations}) == 1
-        taken_over = [(client, turn) for turn, client in zip(turns, ids, strict=True) if turn.momentum_of in self._ids]
+        taken_over = [
+            (client, turn) for turn, client in zip(turns, ids, strict=True) if turn.momentum_of in self.roster.ids
+        ]
         return Recovered(
             population=max((len(member.sizes) for member in members), default=None),
-            sizes=sorted({*self._sizes.values(), *(size for member in members for size in member.sizes if size)}),
+            sizes=sorted({*self.roster.sizes.values(), *(size for member in members for size in member.sizes if size)}),
             last=ids[-1],
             has_one_module=len({turn.module for turn in turns}) == 1,
             aliases=turns[-1].aliases,
             reset=group.reset,
             reset_parameters=[name for name in group.reset if name in turns[0].trainable],
-            momentum=[(self._ids[turn.momentum_of], client) for client, turn in taken_over][:1],
+            momentum=[(self.roster.ids[turn.momentum_of], client) for client, turn in taken_over][:1],
             evaluated=[whose(marks) for _, marks in group.evaluations],
             test_sets=[(one.number, len(one.sizes)) if one and one.are_distinct else None for one in sets],
             repeated_set=hash(passes.pop()) if len(passes) == 1 and sets and is_one_model else None,
             training_place=turns[0].place,
             evaluation_place=next((sight.place for sight, _ in group.evaluations[::-1]), None),
         )
-
-    def understood(self) -> str:
-        """Return the federation in one line, but for its server's step."""
-
-        def span(values: Sequence[int]) -> str:
-            return f"{min(values):,}" + (f" to {max(values):,}" if max(values) > min(values) else "")
-
-        total = max(self._population, len(self._sizes))
-        of = f" of {total}" if self._population >= len(self._sizes) else f" of at least {total}"
-        clients = span(list(self._drawn)) + (of if total > min(self._drawn) else "")
-        kept = (
-            f"; {len(self._personal)} tensors stay with the clients, such as {self._personal[0]}"
-            if self._personal
-            else ""
-        )
-        rounds, sizes = f"{self.done} round{'s' * (self.done != 1)}", span(list(self._sizes.values()))
-        return f"{rounds}; {clients} clients in each, with {sizes} examples{kept}{self._without_formula}"
-
-    @property
-    def client_count(self) -> int:
-        """How many clients there are, as far as that shows."""
-        return max(self._population, len(self._sizes))
 
 
 def _doubt(group: Group, turns: Sequence[Turn], *, is_claimed: bool) -> str | None:

@@ -10,7 +10,8 @@ from fltest._base.errors import CannotRunError
 from fltest._base.seeds import derive_seed
 from fltest.apps.commands import run_as_main
 from fltest.apps.debugging import step_in
-from fltest.apps.loops.recording import RECORDER, Recorded, Recording
+from fltest.apps.loops.recorded import Recorded
+from fltest.apps.loops.recording import RECORDER, Recording
 from fltest.apps.preloading import preload_torch
 from fltest.apps.randomness import seed_globals
 from fltest.checks._replay import SeenEnough
@@ -43,12 +44,12 @@ def run(job: Job, app: App, scratch: Path) -> Recorded | None:
         unchecked = Unchecked(what=f"the federation of {command.target}", why=why, how=RECORDER)
         status.save_audit(Audit(understood=f"no federation: {why}", unchecked=[unchecked]))
         return None
-    if "num_clients" in job.spec.stated and job.spec.num_clients != recording.client_count:
-        raise CannotRunError(f"the script chooses its {recording.client_count} clients itself; leave --nodes out")
+    if "num_clients" in job.spec.stated and job.spec.num_clients != recording.roster.count:
+        raise CannotRunError(f"the script chooses its {recording.roster.count} clients itself; leave --nodes out")
     audit = status.audit()
-    audit.understood = "; ".join(filter(None, [recording.understood(), audit.understood]))
+    audit.understood = "; ".join(filter(None, [recording.roster.understood(), audit.understood]))
     status.save_audit(audit)
-    status.add_params({"num_clients": recording.client_count})
+    status.add_params({"num_clients": recording.roster.count})
     return recording.clients
 
 
