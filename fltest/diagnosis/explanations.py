@@ -233,7 +233,9 @@ def _rounded(case: Mismatch) -> Iterator[Explanation]:
     if np.array_equal(found, found.astype(np.float16)) and np.allclose(found, value, rtol=2e-3, atol=1e-6):
         yield Explanation(FLOAT16_AGGREGATE, "the aggregate was rounded to float16", case.names)
     is_float64 = all(case.round.layout.dtypes[name] == "float64" for name in case.names)
-    if is_float64 and np.all(np.abs(found - value) <= bound * 2.0 ** (52 - 23)):
+    # A bound that also allows for quantisation would grow so wide that every fault fits.
+    wider = bound * 2.0 ** (52 - 23)
+    if is_float64 and np.all(np.abs(found - value) <= wider) and np.median(wider) < np.abs(value).max() / 100:
         yield Explanation(FLOAT32_AGGREGATE, "a float64 model was aggregated with float32's precision", case.names)
 
 
@@ -246,6 +248,8 @@ def _clip_norm(case: Mismatch) -> Iterator[Explanation]:
     if not np.allclose(kept, np.minimum(1, used / facts["norms"]), atol=1e-3):
         return
     wanted, before, covers = facts["clip_norm"], facts["previous_clip_norm"], _fitted(case)
+    if math.isclose(used, min(wanted, float(np.max(facts["norms"]))), rel_tol=1e-4):
+        return  # the clipping is right, so the fault lies elsewhere
     if np.allclose(kept, 1, atol=1e-4):
         message = f"no update was clipped, not even one of norm {used:.4g}; the definition clips them to {wanted:.4g}"
         yield Explanation(NOT_CLIPPED, message, covers)

@@ -60,10 +60,13 @@ class LargeAggregates(Aggregates):
         super().look_at(sample := with_models(round, partial(thinned, tensors=len(self._names))))
         self._lineage.add(sample)
         usable = [reply for reply in round.replies if reply.status == "ok"]
-        departs = super().expected is not None
-        if self._compared_in != round.number or (departs and self.needs_to_fit):
+        departs, is_compared = super().expected is not None, self._compared_in == round.number
+        if self.needs_to_fit if departs else not is_compared:
             return
         whole = self.strategy.counted(replace(round, replies=usable))
+        if not is_compared:  # the server counted a reply that it must not, which needs no closer look
+            self._last = whole, self._states
+            return
         rows = with_models(whole, in_rows)
         compared = in_threads(partial(self._compare, rows), self._with_slices(rows, self._states))
         worst = max((gap for one in compared for gap in one.gaps), key=lambda gap: np.nan_to_num(gap.ratio, nan=np.inf))

@@ -202,6 +202,15 @@ def test_a_wrong_mean_far_below_the_noise_is_found():
     )
 
 
+@pytest.mark.parametrize("clip_norm", [0.1, 99])
+def test_a_fault_beside_the_right_clipping_is_not_put_down_to_the_clipping(clip_norm):
+    def update_alone(round):
+        right = by_formula(STRATEGIES["fixed_clipping"](clip_norm=clip_norm), round)
+        return {name: right[name] - round.model[name] for name in ("w", "scale")}
+
+    assert cause("fixed_clipping", a_round(), update_alone, clip_norm=clip_norm) == "new_model_term"
+
+
 def test_noise_below_rounding_and_too_few_replies_are_inconclusive():
     assert cause("fixed_clipping", a_round(), each(weighted), clip_norm=9, noise_multiplier=1e-9) == "INCONCLUSIVE"
     assert cause("bulyan", a_round(), each(weighted), num_byzantine=2) == "INCONCLUSIVE"

@@ -90,6 +90,18 @@ def test_one_wrong_element_fails_wherever_it_is(name):
             assert judge.expected["w"] == pytest.approx(right["w"], abs=1e-6)
 
 
+def test_the_expected_model_is_kept_where_an_excluded_reply_was_counted():
+    strategy, round = STRATEGIES["fedavg"](), a_round()
+    first, *others = round.replies
+    judge = Judge(Header(dtypes=dict(round.layout.dtypes)), strategy)
+    with in_parts():
+        judge.look_at(
+            replace(round, replies=[replace(first, status="excluded"), *others], result=by_formula(strategy, round))
+        )
+        assert judge.audit().finding.cause == "excluded_reply_counted"
+        assert judge.expected["w"] == pytest.approx(by_formula(strategy, replace(round, replies=others))["w"], abs=1e-6)
+
+
 @pytest.mark.parametrize("name", ["fedavg", "median", "krum"])
 def test_a_large_server_without_a_claim_is_recognised(name):
     round = a_round()

@@ -1,9 +1,12 @@
 """The checks of rounds, on small traces in memory."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from fltest._base.arrays import digest
+from fltest._base.rounds import TrainingGap
 from fltest.checks._replay import Replayed
 from fltest.judging.judge import Judge
 from fltest.trace.format import MODEL, CallEntry, Header, Server
@@ -94,6 +97,45 @@ def noting(**fields):
 )
 def test_a_fault_is_named(fault, found):
     assert first(audit_of(federate(**fault))) == found
+
+
+def trained(part, factor, rounding=1e-7):
+    """The framework's update is this multiple of FLTest's."""
+    gap = TrainingGap(part, abs(factor), 1.0, abs(factor - 1), abs(factor + 1), rounding)
+    return audit_of(federate(call=for_client_1(lambda entry: [entry | {"training": [gap]}])))
+
+
+@pytest.mark.parametrize("part", ["model", "state"])
+def test_a_frameworks_trainer_is_held_to_the_definitions_update(part):
+    assert first(trained(part, 1.0005)) is None
+    assert first(trained(part, -1.0)) == (2, "training", f"{part}_reversed")
+    assert first(doubled := trained(part, 2.0)) == (2, "training", f"{part}_trained_otherwise")
+    assert "is 2 times as long as FLTest's on the same batches, at cosine 1.000" in doubled.finding.message
+    blurred = trained(part, 1.2, rounding=0.1)
+    assert (first(blurred), list(blurred.inconclusive)) == (None, [2])
+
+
+@pytest.mark.parametrize(
+    ("summed", "max_weight", "cause"),
+    [
+        (mean, 1000, None),
+        (lambda models, counts: mean(models, None), 1000, "unweighted"),
+        (
+            lambda models, counts: np.clip(np.stack(models) * np.c_[list(counts)], -8, 8).sum(axis=0) / sum(counts),
+            1,
+            "cut_before_masking",
+        ),
+    ],
+)
+def test_a_secure_sum_is_compared_with_the_replies_before_masking(summed, max_weight, cause):
+    trace = federate(lambda models, counts, model: summed(models, counts))
+    judge = Judge(trace.header)
+    for round in trace.rounds():
+        masked = [replace(reply, arrays=round.result) for reply in round.replies]
+        judge.look_at(replace(round, replies=masked, unmasked=round.replies, masking={"max_weight": max_weight}))
+    audit = judge.audit()
+    assert first(audit) == (cause and (1, "aggregation", cause))
+    assert any("in 3 round(s), the secure sum is the weighted mean" in one for one in audit.notes) == (not cause)
 
 
 def evaluating(report=np.average, model=-1):
