@@ -4,7 +4,6 @@ It is what a careful framework would do, so the audit must raise no alarm on it.
 """
 
 import numpy as np
-from dp_accounting import get_sigma_gaussian
 
 
 def run(federation):
@@ -156,6 +155,8 @@ class Server:
     def local_dp(self, old, sent):
         new, p = self.fixed_clipping(old, sent), self.params
         classical = np.sqrt(2 * np.log(1.25 / p["delta"])) / p["epsilon"]
+        from dp_accounting import get_sigma_gaussian  # it takes longer than a small cell trains
+
         sigma = p["sensitivity"] * max(classical, get_sigma_gaussian(p["epsilon"], p["delta"]))
         for key in self.floats:
             new[key] = new[key] + self.mean(self.rng.normal(0, sigma, sent[key].shape).astype(sent[key].dtype))

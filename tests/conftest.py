@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -18,8 +19,10 @@ from fltest.pipeline.launcher import Launcher, _worth_preloading
 from fltest.records.cells import FAILURE_FILE, METRICS_FILE, SPEC_FILE, read_cell
 
 MINI = {"dataset": "fashion_mnist_mini"}
+SMALL_IMAGES = {"image_size": 16}  # the least for LeNet, and a quarter of the MLP's weights
 
 os.environ.update(ENVIRONMENT)
+gc.set_threshold(50_000)  # searching all that torch has made would take a tenth of the time
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -41,6 +44,7 @@ class Cells:
 
     def __init__(self, data, root):
         self.data, self.root = data, root
+        self.notes_reads = False  # as for `fltest audit`, since a cell that is to be cached pays for each file it opens
         self._launchers = {}
 
     def launcher_for(self, spec):
@@ -65,7 +69,7 @@ class Cells:
             data = self.root / data_key(source_of(spec))
             if not data.exists():
                 prepare(source_of(spec), data)
-        job = Job(spec=spec, data_dir=str(data), audit=audit, keep_trace=keep_trace)
+        job = Job(spec=spec, data_dir=str(data), audit=audit, keep_trace=keep_trace, is_cached=self.notes_reads)
         (folder / SPEC_FILE).write_text(job.model_dump_json())
         return folder
 
@@ -74,7 +78,8 @@ class Cells:
         return read_cell(folder / (FAILURE_FILE if self.run(folder) else METRICS_FILE))
 
     def __call__(self, framework="reference", audit=True, folder=FIXTURES, keep_trace=False, **keys):
-        (spec,) = specs_of(folder, **{**TINY, "runs": [framework], **keys})
+        small = {} if ":" in keys.get("model_name", "") else SMALL_IMAGES
+        (spec,) = specs_of(folder, **{**TINY, **small, "runs": [framework], **keys})
         return self.of_spec(spec, audit, keep_trace)
 
 

@@ -24,26 +24,17 @@ KEEP = {
     f"        model.norm.load_state_dict(context.state['own'].to_torch_state_dict())\n{FIT}",
     '["lr"])\n': '["lr"])\n    context.state["own"] = ArrayRecord(model.norm.state_dict())\n',
 }
+# The unit tests have more forms of these mistakes.
 MISTAKES = {
-    "never loaded": ("global_model_ignored", {LOAD: ""}),
-    "loaded in round 1 only": (
-        "global_model_ignored",
-        {LOAD: f'    if message.content["config"]["server-round"] == 1:\n    {LOAD}'},
-    ),
     "one model for all calls, never loaded": (
         "global_model_ignored",
         {LOAD: "", "    model = task.Net()\n": "", "app = ClientApp()": "app, model = ClientApp(), task.Net()"},
     ),
-    "old weights": ("update_not_sent", {SEND: 'message.content["arrays"]'}),
-    "another model trained": ("update_not_sent", {"task.fit(model": "task.fit(task.Net()"}),
     "batches": ("wrong_example_count", {"len(loader.dataset)": "len(loader)"}),
-    "test set": ("wrong_example_count", {"len(loader.dataset)": "len(_.dataset)"}),
-    "shard 0": ("same_data", {'context.node_config["partition-id"]': "0"}),
     "shard 0, own seed": (
         "same_data",
         {'context.node_config["partition-id"]': "0", FIT: f"    task.torch.manual_seed(context.node_id)\n{FIT}"},
     ),
-    "rate": ("setting_ignored", {'message.content["config"]["lr"]': "0.05"}),
     "epochs": ("setting_ignored", {'context.run_config["local-epochs"]': "2"}),
     "evaluation": ("evaluation_ignores_model", {"task.score(candidate": "task.score(task.Net()"}),
 }

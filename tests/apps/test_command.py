@@ -204,7 +204,8 @@ def test_a_config_that_misdescribes_an_app_is_refused(keys, said):
         specs_of(**keys)
 
 
-def test_code_from_outside_the_app_is_noted_for_the_cache(app, tmp_path):
+def test_code_from_outside_the_app_is_noted_for_the_cache(app, cell, tmp_path, monkeypatch):
+    monkeypatch.setattr(cell, "notes_reads", True)
     (tmp_path / "library.py").touch()
     imports = f"import sys; sys.path.append({str(tmp_path)!r}); import library, numpy"
     assert "library.py" in app(NUMPY_APP, {"client.py": {"import numpy": imports}}).imported

@@ -1,20 +1,23 @@
 """The checks of clients, on a small trace in memory and clients that are one function."""
 
+import itertools
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fltest.apps.claims import claim_of
 from fltest.checks._observation import Observation, Rows
-from fltest.checks._replay import Answer, NoReplayError, Setting
+from fltest.checks._replay import Answer, NoReplayError, Reordering, Sequel, Setting
+from fltest.checks.reply_order import ReplyOrder
 from fltest.judging.judge import judge_clients
 from fltest.records.findings import Audit
 from fltest.trace.format import MODEL, Header
 from fltest.trace.memory import MemoryTrace
 
 START = {"w": np.ones(400)}
-OWN_DATA = "each client has its own data"
+OWN_DATA, MODEL_USED = "each client has its own data", "the global model is used"
 STD, NOISE_STD, CLIP_NORM = 0.25, 0.1, 2.0
 
 
@@ -90,7 +93,7 @@ def test_right_clients_pass_and_each_verdict_says_of_whom_it_speaks():
         "PASS",
         None,
     )
-    assert (found["the global model is used"].status, found["the global model is used"].clients) == ("PASS", [2])
+    assert (found[MODEL_USED].status, found[MODEL_USED].clients) == ("PASS", [2])
 
 
 def test_steps_may_be_the_weight_of_an_algorithm_of_its_own():
@@ -111,6 +114,57 @@ def test_without_a_replay_only_what_the_trace_shows_is_judged():
     assert causes(found) == ["update_not_sent"]
     assert {one.status for one in found.values() if not one.cause} == {"SKIP"}
     assert all(one.how for one in found.values() if not one.cause)
+
+
+class Boosters(Sites):
+    """The model is bytes, as a booster's trees are. `kept` gives what a client makes of them."""
+
+    def __init__(self, kept):
+        self.kept, self.trace = kept, MemoryTrace()
+        self.trace.start(Header(dtypes={"trees": "uint8"}), {"trees": np.zeros(9, np.uint8)})
+        for round, client, kind in itertools.product((1, 2), range(2), ("own_train", "own_evaluate")):
+            answer = self.answer(client, kind, model := {"trees": np.full(9, round, np.uint8)}, {})
+            self.trace.add_call(round, answer.entry(client, kind), {MODEL: model}, {MODEL: answer.arrays})
+
+    def answer(self, client, kind, model, settings):
+        trees, seen = self.kept(model["trees"]), Observation(lengths={40 + client})
+        if kind == "own_evaluate":
+            return Answer(arrays={}, weight=40 + client, metrics={"loss": float(trees.mean())}, observation=seen)
+        return Answer(arrays={"trees": trees + 10 + client}, weight=40 + client, metrics={}, observation=seen)
+
+    def settings(self, call):
+        return {}
+
+
+def test_a_model_of_bytes_is_replaced_only_by_others_that_were_sent():
+    def statuses(kept):
+        found = verdicts(Boosters(kept))
+        return [found[name].cause or found[name].status for name in (MODEL_USED, "evaluation uses the model")]
+
+    assert statuses(np.copy) == ["PASS", "PASS"]
+    assert statuses(np.zeros_like) == ["global_model_ignored", "INCONCLUSIVE"]
+
+
+def sequel(*sent, printed=()):
+    return Sequel({"means": np.array(sent, float)} if sent else {}, list(printed))
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "other", "alike", "status"),
+    [
+        (sequel(1, 2), sequel(1, 2), sequel(1, 2), sequel(5, 6), "PASS"),
+        (sequel(1, 2), sequel(1, 2), sequel(1, 3), sequel(5, 6), "FAIL"),
+        (sequel(1, 2), sequel(1, 2), sequel(2, 1), sequel(5, 6), "INCONCLUSIVE"),  # a list of the replies
+        (sequel(1, 2), sequel(1, 4), sequel(1, 3), sequel(5, 6), "INCONCLUSIVE"),  # a random server
+        (sequel(1, 2), sequel(1, 2), sequel(1, 2), sequel(1, 2), "SKIP"),  # it does not come from the replies
+        (*[sequel(printed=[7])] * 3, sequel(printed=[8]), "PASS"),
+        (*[sequel(printed=[7])] * 2, *[sequel(printed=[8])] * 2, "INCONCLUSIVE"),
+    ],
+)
+def test_only_what_a_server_sends_shows_that_the_order_of_replies_matters(first, again, other, alike, status):
+    clients = SimpleNamespace(reorderings=lambda: [Reordering(1, first, again, other, alike)])
+    (verdict,) = ReplyOrder().verdicts([], SimpleNamespace(clients=clients))
+    assert (verdict.status, verdict.cause) == (status, "order_dependent" if status == "FAIL" else None)
 
 
 def scale_mod(reply):

@@ -301,6 +301,34 @@ BUGS = {
     "epochs left out of the control": ("wrong_local_step", "about 2 times", scaffold(steps="len(loader)"), SCAFFOLD),
 }
 
+COUNT = "arrays_of(out), len(loader.dataset)"
+# These show in a call's reply, and so have no line of their own.
+MISTAKES = {
+    "never loaded": ("global_model_ignored", "does not depend", {LOAD: ""}),
+    "loaded in round 1 only": (
+        "global_model_ignored",
+        "does not depend",
+        {LOAD: f"    config['round'] == 1 and {LOAD.strip()}\n"},
+    ),
+    "old weights": ("update_not_sent", "", sending("out = got")),
+    "another model trained": (
+        "update_not_sent",
+        "",
+        sending("(fresh := Net()).load_state_dict(got); out = fresh.state_dict()"),
+    ),
+    "the size of the test set": (
+        "wrong_example_count",
+        "size of the test set",
+        {COUNT: "arrays_of(out), len(loaders(site, 0)[1].dataset)"},
+    ),
+    "batches in evaluation": (
+        "wrong_example_count",
+        "evaluates 48 examples",
+        {"{}, len(loader.dataset)": "{}, len(loader)"},
+    ),
+    "shard 0": ("same_data", "clients 0 and 1", {"site * SHARD": "0"}),
+    "a fixed rate": ("setting_ignored", "changing lr", {'config["lr"]': "0.1"}),
+}
 STEP_CHECK, LEARNS = "the local step is the algorithm's", "the model learns"
 # Each design has the checks that it leaves unmade, its edits, and the server.
 DESIGNS = {
@@ -430,6 +458,14 @@ def test_a_bug_is_named_alone_with_its_line(wards, bug):
     assert list(failed) == [cause], failed
     assert words in failed[cause]
     assert re.match(r"ward\.py, line \d+, in \w+: ", failed[cause])
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_in_a_reply_is_named_alone_with_its_place(wards, mistake):
+    cause, words, edits = MISTAKES[mistake]
+    failed = messages(wards(edits).verdicts(), "FAIL")
+    assert list(failed) == [cause], failed
+    assert failed[cause].startswith("ward.py, ") and words in failed[cause]
 
 
 @pytest.mark.parametrize("design", DESIGNS)

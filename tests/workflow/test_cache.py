@@ -126,7 +126,7 @@ def test_damaged_data_is_prepared_again_and_two_runs_at_once_train_a_cell_once(t
 def test_a_record_that_is_not_as_it_was_written_is_not_cached(cell, tmp_path, monkeypatch, damage):
     monkeypatch.chdir(tmp_path)
     (planned,) = Plan(config_of(**TINY), "run").grid
-    cell()
+    cell.of_spec(planned.spec)
     file = shutil.copytree(cell.folder, tmp_path / planned.folder) / "metrics.json"
     record = json.loads(file.read_bytes())
     file.write_text(json.dumps(record, indent=4, sort_keys=True), newline="\r\n")
