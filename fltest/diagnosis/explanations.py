@@ -253,7 +253,7 @@ def _clip_norm(case: Mismatch) -> Iterator[Explanation]:
     if np.allclose(kept, 1, atol=1e-4):
         message = f"no update was clipped, not even one of norm {used:.4g}; the definition clips them to {wanted:.4g}"
         yield Explanation(NOT_CLIPPED, message, covers)
-    elif (used - before) * (wanted - before) < 0:
+    elif (used - before) * (wanted - before) < 0 and not math.isclose(used, before, rel_tol=1e-4):
         message = f"the clipping norm moved the wrong way: from {before:.4g} to {used:.4g}, not to {wanted:.4g}"
         yield Explanation(CLIP_NORM_WRONG_WAY, message, covers)
     yield Explanation(WRONG_CLIP_NORM, f"updates were clipped to norm {used:.4g}, not {wanted:.4g}", covers)

@@ -211,6 +211,19 @@ def test_a_fault_beside_the_right_clipping_is_not_put_down_to_the_clipping(clip_
     assert cause("fixed_clipping", a_round(), update_alone, clip_norm=clip_norm) == "new_model_term"
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_clipping_norm_that_stands_still_has_not_moved_the_wrong_way(seed):
+    stuck, round = STRATEGIES["fixed_clipping"](clip_norm=0.2), a_round(seed=seed)
+    strategy = STRATEGIES["adaptive_clipping"](clip_norm=0.2, count_stddev=0)
+    judge = Judge(Header(dtypes=dict(round.layout.dtypes)), strategy)
+    judge.look_at(replace(round, result=(model := by_formula(stuck, round))))
+    deliveries = [replace(one, received=lambda: model) for one in round.deliveries]
+    round = replace(round, number=2, model=model, deliveries=deliveries)
+    judge.look_at(replace(round, result=by_formula(stuck, round)))
+    finding = judge.audit().finding
+    assert (finding.round, finding.cause == "clip_norm_wrong_way") == (2, False)
+
+
 def test_noise_below_rounding_and_too_few_replies_are_inconclusive():
     assert cause("fixed_clipping", a_round(), each(weighted), clip_norm=9, noise_multiplier=1e-9) == "INCONCLUSIVE"
     assert cause("bulyan", a_round(), each(weighted), num_byzantine=2) == "INCONCLUSIVE"
