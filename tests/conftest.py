@@ -44,7 +44,6 @@ class Cells:
 
     def __init__(self, data, root):
         self.data, self.root = data, root
-        self.notes_reads = False  # as for `fltest audit`, since a cell that is to be cached pays for each file it opens
         self._launchers = {}
 
     def launcher_for(self, spec):
@@ -69,7 +68,8 @@ class Cells:
             data = self.root / data_key(source_of(spec))
             if not data.exists():
                 prepare(source_of(spec), data)
-        job = Job(spec=spec, data_dir=str(data), audit=audit, keep_trace=keep_trace, is_cached=self.notes_reads)
+        # An app runs as under `fltest audit`, where nothing notes the files that it reads.
+        job = Job(spec=spec, data_dir=str(data), audit=audit, keep_trace=keep_trace, is_cached=not spec.app)
         (folder / SPEC_FILE).write_text(job.model_dump_json())
         return folder
 

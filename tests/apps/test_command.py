@@ -204,11 +204,14 @@ def test_a_config_that_misdescribes_an_app_is_refused(keys, said):
         specs_of(**keys)
 
 
-def test_code_from_outside_the_app_is_noted_for_the_cache(app, cell, tmp_path, monkeypatch):
-    monkeypatch.setattr(cell, "notes_reads", True)
+def test_code_from_outside_the_app_is_noted_for_the_cache(folder, cell, tmp_path):
     (tmp_path / "library.py").touch()
     imports = f"import sys; sys.path.append({str(tmp_path)!r}); import library, numpy"
-    assert "library.py" in app(NUMPY_APP, {"client.py": {"import numpy": imports}}).imported
+    edited_copy(NUMPY_APP, folder, {"client.py": {"import numpy": imports}})
+    (planned,) = Plan(config_of(tmp_path, runs=[{"app": str(folder), "num_rounds": 1}]), "run").grid
+    planned.lay_out()
+    assert cell.run(Path(planned.folder)) == 0
+    assert "library.py" in planned.stored().imported
 
 
 @pytest.mark.parametrize(
