@@ -22,7 +22,7 @@ MINI = {"dataset": "fashion_mnist_mini"}
 SMALL_IMAGES = {"image_size": 16}  # the least for LeNet, and a quarter of the MLP's weights
 
 os.environ.update(ENVIRONMENT)
-gc.set_threshold(50_000)  # searching all that torch has made would take a tenth of the time
+gc.set_threshold(50_000)  # each search goes through all that torch has made
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -61,7 +61,7 @@ class LargeAggregates(Aggregates):
         self._lineage.add(sample)
         usable = [reply for reply in round.replies if reply.status == "ok"]
         departs, is_compared = super().expected is not None, self._compared_in == round.number
-        if self.needs_to_fit if departs else not is_compared:
+        if (departs and self.needs_to_fit) or not (departs or is_compared):
             return
         whole = self.strategy.counted(replace(round, replies=usable))
         if not is_compared:  # the server counted a reply that it must not, which needs no closer look

@@ -31,12 +31,8 @@ class Options:
 
 def _command(request: Request, options: Options) -> list[str]:
     command = [sys.executable, "-P", "-m", "fltest.pipeline.snakemake_main"]
-    command += [
-        "--snakefile",
-        str(WORKFLOW / "Snakefile"),
-        "--workflow-profile",
-        str(WORKFLOW / "profiles" / "default"),
-    ]
+    command += ["--snakefile", str(WORKFLOW / "Snakefile")]
+    command += ["--workflow-profile", str(WORKFLOW / "profiles" / "default")]
     if options.profile:
         shipped = WORKFLOW / "profiles" / Path(options.profile).name
         command += [

@@ -26,13 +26,8 @@ def _worth_preloading(spec: RunSpec) -> list[str]:
     if spec.app:  # a process with torch is slower to fork; its optimizers import torch._dynamo
         app = app_of(spec)
         modules += ["flwr.simulation"] * (app.framework == "flwr" and not app.components)
-        return [
-            "fltest.apps.run",
-            "fltest.apps.requirements",
-            "numpy.ma",
-            *modules,
-            *["torch._dynamo"] * uses_torch(app_files(app.folder)),
-        ]
+        modules += ["torch._dynamo"] * uses_torch(app_files(app.folder))
+        return ["fltest.apps.run", "fltest.apps.requirements", "numpy.ma", *modules]
     modules.append("fltest.federation.facade")
     if spec.hunt:
         modules.append("fltest.hunting.run")

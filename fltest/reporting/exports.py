@@ -75,7 +75,7 @@ def summary_csv(overview: Overview) -> bytes:
 
 def _csv(rows: list[dict[str, Any]]) -> bytes:
     text = io.StringIO()
-    writer = csv.DictWriter(text, dict.fromkeys(name for row in rows for name in row))
+    writer = csv.DictWriter(text, dict.fromkeys(name for row in rows for name in row), lineterminator="\n")
     writer.writeheader()
     for row in rows:
         writer.writerow({name: one for name, one in row.items() if not (isinstance(one, float) and math.isnan(one))})

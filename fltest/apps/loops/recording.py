@@ -13,11 +13,7 @@ from fltest.apps.loops.rounds import NOT_SEEN, Group, Rounds, counted_turns, mix
 from fltest.apps.loops.turns import Sight, Turn, marks_of, own_name
 from fltest.apps.recording import RoundRecorder
 from fltest.checks._observation import Observation
-from fltest.checks._replay import (
-    PROBED_ROUNDS,
-    Answer,
-    SeenEnough,
-)
+from fltest.checks._replay import PROBED_ROUNDS, Answer, SeenEnough
 from fltest.config.job import Job
 from fltest.strategies._definition import Work
 from fltest.trace.format import MODEL, SERVER, Server
