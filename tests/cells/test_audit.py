@@ -18,14 +18,7 @@ def found(record):
     return finding and (finding.round, finding.stage, finding.cause)
 
 
-# The unit tests name each of these causes, so a few show that the selftest's app reaches the checks.
-QUICK_FAULTS = (*NO_FAULTS, "test_rows_trained", "wrong_local_step", "state_shared", "not_clipped")
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [pytest.param(one, marks=[pytest.mark.slow] * (one not in QUICK_FAULTS)) for one in (*NO_FAULTS, *CLIENT_FAULTS)],
-)
+@pytest.mark.parametrize("fault", [*NO_FAULTS, *CLIENT_FAULTS])
 def test_a_fault_inside_a_client_is_named_alone(cell, tmp_path, fault):
     (spec,) = specs_of(tmp_path, runs=planted_runs(tmp_path / "planted", [fault]))
     assert causes_of(cell.of_spec(spec)) == ([] if fault in NO_FAULTS else [fault])

@@ -221,7 +221,7 @@ def test_a_clipping_norm_that_stands_still_has_not_moved_the_wrong_way(seed):
     round = replace(round, number=2, model=model, deliveries=deliveries)
     judge.look_at(replace(round, result=by_formula(stuck, round)))
     finding = judge.audit().finding
-    assert (finding.round, finding.cause == "clip_norm_wrong_way") == (2, False)
+    assert (finding.round, finding.cause) == (2, "next_norm_dropped")
 
 
 def test_noise_below_rounding_and_too_few_replies_are_inconclusive():

@@ -310,10 +310,10 @@ MISTAKES = {
         "does not depend",
         {LOAD: f"    config['round'] == 1 and {LOAD.strip()}\n"},
     ),
-    "old weights": ("update_not_sent", "", sending("out = got")),
+    "old weights": ("update_not_sent", "received", sending("out = got")),
     "another model trained": (
         "update_not_sent",
-        "",
+        "received",
         sending("(fresh := Net()).load_state_dict(got); out = fresh.state_dict()"),
     ),
     "the size of the test set": (

@@ -9,7 +9,7 @@ import torch
 from torch._C import _functorch
 
 from fltest._base.arrays import to_numpy
-from fltest.checks._observation import SAMPLED, sample_places
+from fltest.checks._observation import sample_places
 
 
 @contextmanager
@@ -61,10 +61,8 @@ def sample_of(tensor: torch.Tensor) -> np.ndarray:
     with unseen():
         plain, added = _plain(tensor)
         flat = (plain.to_dense() if plain.is_sparse else plain).reshape(*plain.shape[:added], -1)
-        if flat.shape[-1] > SAMPLED:
-            flat = flat.index_select(-1, torch.from_numpy(sample_places(flat.shape[-1])).to(flat.device))
-        chosen = to_numpy(flat)[0].astype(np.float64)
-    return chosen.sum(axis=tuple(range(added))) if added else chosen
+        chosen = to_numpy(flat[..., torch.from_numpy(sample_places(flat.shape[-1]))])[0]
+    return chosen.astype(np.float64).sum(axis=tuple(range(added)))
 
 
 def mark_of(array: np.ndarray) -> int:
